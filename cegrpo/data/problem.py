@@ -1,0 +1,29 @@
+"""The record that every reader yields and every stage takes."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One question about one image.
+
+    Attributes:
+        id: Unique within its source.
+        image: A file, the bytes of one, or None for a text-only problem.
+        question: Without the choices.
+        answer: The reference. With choices, it is the right option's letter.
+        choices: The options' texts, without their letters.
+        trace: A Code-CoT response to learn from in SFT.
+        metadata: The source's other fields, for a custom reward.
+    """
+
+    id: str
+    image: Path | bytes | None = dataclasses.field(repr=False)
+    question: str
+    answer: str
+    choices: tuple[str, ...] | None = None
+    trace: str | None = None
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
