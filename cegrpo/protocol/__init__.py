@@ -1,0 +1,1 @@
+"""The Code-CoT protocol: traces, their events and the prompt that asks for them. Private."""

@@ -1,0 +1,1 @@
+"""The reward: action checks, penalties, answer grading and the code sandbox. Private."""

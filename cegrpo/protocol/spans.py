@@ -1,0 +1,46 @@
+"""Where a response's events lie among its sampled tokens.
+
+Tags merge with their neighbours when tokenized, so they are found in the bytes and mapped back to the tokens as sampled.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from cegrpo.protocol.trace import parse
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens `ids[start:end]` that hold any byte of an event, so `ids[:start]` ends at or before its tag.
+
+    Two events share a token where one token holds the end of one and the start of the next.
+    """
+
+    kind: str
+    start: int
+    end: int
+
+
+def decode(pieces: Sequence[bytes]) -> str:
+    """The text of a response, from each token's bytes. Invalid UTF-8 becomes U+FFFD."""
+    return b"".join(pieces).decode("utf-8", "replace")
+
+
+def event_spans(pieces: Sequence[bytes]) -> list[Span]:
+    """The span of each event of `parse(decode(pieces))`, in order. Raises `ProtocolError` as that does."""
+    # Unlike U+FFFD, an escaped byte encodes back to one byte. The parser treats the two alike.
+    text = b"".join(pieces).decode("utf-8", "surrogateescape")
+    token_ends = list(accumulate(map(len, pieces)))
+    spans = []
+    character = byte = 0
+    for event in parse(text).events:
+        first_byte = byte + _byte_length(text[character : event.start])
+        character, byte = event.end, first_byte + _byte_length(text[event.start : event.end])
+        spans.append(Span(event.kind, bisect_right(token_ends, first_byte), bisect_right(token_ends, byte - 1) + 1))
+    return spans
+
+
+def _byte_length(text: str) -> int:
+    return len(text.encode("utf-8", "surrogateescape"))
