@@ -10,7 +10,7 @@ with nothing before the first or after the last.
 Part 1. One <perception> block: a Python program that redraws the diagram with Matplotlib. Give each point a name and \
 coordinates, and draw every line, circle, mark and label that the image shows. Record only what is given: do not solve \
 anything here. Write each line as "N: code", counting from 1 without gaps; indentation goes after that one space, and \
-an empty line is "N:". Import what you use (matplotlib, numpy, math). No Markdown fences, files or input.
+an empty line is "N:". Import only from matplotlib, numpy and math. No Markdown fences, files or input.
 
 Part 2. One line that starts with "PLAN:" and outlines your approach without giving the result.
 
@@ -19,12 +19,12 @@ put a tag inside another.
 - <think>...</think> holds one step of reasoning.
 - <action type="reference">...</action> quotes the 1 to 8 perception lines that your next step relies on, exactly and \
 with their numbers.
-- <action type="auxiliary">...</action> holds unnumbered Python that constructs or draws something new from the objects \
-defined so far.
+- <action type="auxiliary">...</action> holds unnumbered Python that constructs or draws something new from the \
+objects defined so far.
 - <action type="coordinate">...</action> holds unnumbered Python that calls set_frame(origin, x_axis=None, unit=1), \
 which is already defined and takes points or their names, and then assigns numeric coordinates in that frame.
-The actions' code runs after the perception program and shares its variables. It must be complete, with no "..." in it. \
-You will not see its output, so do each calculation in a <think>. Never state the result in an action.
+The actions' code runs after the perception program and shares its variables. It must be complete, with no "..." in \
+it. You will not see its output, so do each calculation in a <think>. Never state the result in an action.
 
 Part 4. One <answer> block with only the final result: the option's letter if there are options, else the value.
 

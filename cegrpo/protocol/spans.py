@@ -1,6 +1,6 @@
 """Where a response's events lie among its sampled tokens.
 
-Tags merge with their neighbours when tokenized, so they are found in the bytes and mapped back to the tokens as sampled.
+Tags merge with their neighbours when tokenized, so they are found in the bytes and mapped back to the sampled ids.
 """
 
 from bisect import bisect_right
