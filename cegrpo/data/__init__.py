@@ -1,0 +1,1 @@
+"""Problem records, their readers, and warm-up traces made from annotations. Private."""

@@ -27,3 +27,15 @@ class Problem:
     choices: tuple[str, ...] | None = None
     trace: str | None = None
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Skipped:
+    """A row that was left out. `id` is "line N" where the row's own is unknown."""
+
+    id: str
+    reason: str
+
+
+class DataError(ValueError):
+    """A source, row or image cannot be used. The message says why."""

@@ -1,0 +1,60 @@
+"""Reads Geometry3K (Lu et al., 2021) as published: a folder for each problem, inside a folder for each split."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.data.records import make_problem, read_record
+
+SPLITS = ("train", "val", "test")
+
+
+def rows(path: Path, split: str | None) -> Iterator[Problem | Skipped]:
+    """One result for each problem's folder. Its name is the id, and `metadata["logic_form"]` its annotation's path."""
+    for split_folder in _split_folders(path, split):
+        for folder in _problem_folders(split_folder):
+            try:
+                yield _problem(folder)
+            except DataError as error:
+                yield Skipped(folder.name, str(error))
+
+
+def _split_folders(path: Path, split: str | None) -> list[Path]:
+    if not path.is_dir():
+        raise DataError(f"{path} is not a folder; Geometry3K's archives must be unpacked")
+    present = [name for name in SPLITS if (path / name).is_dir()]
+    if split is None and present:
+        return [path / name for name in present]
+    if split in present:
+        return [path / split]
+    if present:
+        raise DataError(f"{path} has no split {split!r}; it has {', '.join(present)}")
+    if not any(path.glob("*/data.json")):
+        raise DataError(f"{path} holds neither the folders {', '.join(SPLITS)} nor problem folders with a data.json")
+    # Giving one folder for every split would evaluate on the training problems.
+    if split not in (None, path.name):
+        raise DataError(f"{path} is the folder of one split, not of {split!r}; give the folder that holds the splits")
+    return [path]
+
+
+def _problem_folders(split_folder: Path) -> list[Path]:
+    folders = [entry for entry in split_folder.iterdir() if entry.is_dir() and not entry.name.startswith((".", "__"))]
+    return sorted(folders, key=lambda folder: (len(folder.name), folder.name))
+
+
+def _problem(folder: Path) -> Problem:
+    record = read_record(folder / "data.json")
+    # The compact fields read "AB = 12" where the others read "A B = 12".
+    question = record.pop("compact_text", None) or record.get("problem_text")
+    choices = record.pop("compact_choices", None) or record.get("choices")
+    if not choices:
+        raise DataError("no choices")
+    return make_problem(
+        folder.name,
+        # The names that questions use are printed here. img_diagram_point.png writes the annotators' over them.
+        folder / "img_diagram.png",
+        question=question,
+        answer=record.pop("answer", None),
+        choices=choices,
+        metadata=record | {"logic_form": str(folder / "logic_form.json")},
+    )
