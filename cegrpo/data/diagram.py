@@ -1,6 +1,8 @@
 """A Geometry3K annotation as a diagram: points, segments, circles, labels, and what is asked."""
 
+import cmath
 import dataclasses
+import math
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +14,7 @@ from cegrpo.data.problem import DataError
 SIZE = 99
 # The published positions are rough. A point further than this from its own line or circle is misplaced.
 TOLERANCE = 10.0
+_DEGREES_TOLERANCE = 25.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Label:
     quantity: Quantity
     text: str
     fact: str
+
+    @property
+    def is_right_angle(self) -> bool:
+        return self.text == "90°" and self.quantity.kind == "angle" and len(self.quantity.points) == 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,28 +72,23 @@ def from_annotation(annotation: Mapping[str, Any]) -> Diagram:
     """The diagram of a `logic_form.json`, or a DataError where it is incomplete or contradicts itself."""
     positions = _positions(annotation.get("point_positions"))
     forms = [parse_form(text) for text in _strings(annotation, "diagram_logic_form")]
-    # A point with no position can be left out, as long as nothing is drawn to it or measured from it.
-    forms = [form for form in forms if not form.head.startswith("PointLiesOn") or form.leaves[0] in positions]
     ends = [_placed(line, positions) for line in _strings(annotation, "line_instances")]
     if any(len(line) != 2 for line in ends):
         raise DataError("a line does not have two ends")
-    on_line = [_placed(form.leaves, positions) for form in forms if form.head == "PointLiesOnLine"]
-    if any(len(names) != 3 for names in on_line):
-        raise DataError("unknown logic form: PointLiesOnLine")
+    # A point with no position can be left out, as long as nothing is drawn to it or measured from it.
+    on_line = [
+        "".join(form.leaves)
+        for form in forms
+        if form.head == "PointLiesOnLine" and len(form.leaves) == 3 and set(form.leaves) <= positions.keys()
+    ]
     rings = _rings(forms, _strings(annotation, "circle_instances"), positions)
     labels = _labels(forms, positions)
     if not ends and not rings:
         raise DataError("no lines or circles")
 
     points = _fit(positions, rings)
-    for point, start, end in map(tuple, on_line):
-        if distance(points[point], points[start], points[end]) > TOLERANCE:
-            raise DataError(f"misplaced point: {point} is far from line {start}{end}")
     circles = tuple(Circle(centre, round(_radius(centre, through, points)), through) for centre, through in rings)
-    for circle in circles:
-        for point in circle.through:
-            if abs(abs(points[point] - points[circle.centre]) - circle.radius) > TOLERANCE:
-                raise DataError(f"misplaced point: {point} is far from circle {circle.centre}")
+    _check_places(points, on_line, circles, labels)
     asked = [parse_form(text) for text in _strings(annotation, "dissolved_text_logic_form")]
     goal, target = _goal(asked, labels, points)
     return Diagram(points, _segments(ends, on_line, points), circles, labels, goal, target)
@@ -129,9 +131,7 @@ def _rings(forms: Sequence[Form], centres: Sequence[str], positions: Mapping[str
     """Each circle's centre and the points on it. Circles with one centre differ in the name of their radius."""
     members: dict[tuple[str, ...], str] = {}
     for form in forms:
-        if form.head == "PointLiesOnCircle":
-            if len(form.leaves) < 2:
-                raise DataError("unknown logic form: PointLiesOnCircle")
+        if form.head == "PointLiesOnCircle" and len(form.leaves) >= 2 and form.leaves[0] in positions:
             point = _placed(form.leaves[:2], positions)[0]
             members[form.leaves[1:]] = members.get(form.leaves[1:], "") + point
     rings = [(circle[0], through) for circle, through in members.items()]
@@ -155,6 +155,24 @@ def _fit(positions: Mapping[str, complex], rings: Sequence[tuple[str, str]]) -> 
         raise DataError("misplaced point: all are at one position")
     scaled = {name: (z - corner) / extent * SIZE for name, z in positions.items()}
     return {name: complex(round(z.real), round(z.imag)) for name, z in scaled.items()}
+
+
+def _check_places(
+    points: Mapping[str, complex], on_line: Sequence[str], circles: Sequence[Circle], labels: Sequence[Label]
+) -> None:
+    for point, start, end in map(tuple, on_line):
+        if distance(points[point], points[start], points[end]) > TOLERANCE:
+            raise DataError(f"misplaced point: {point} is far from line {start}{end}")
+    for circle in circles:
+        for point in circle.through:
+            if abs(abs(points[point] - points[circle.centre]) - circle.radius) > TOLERANCE:
+                raise DataError(f"misplaced point: {point} is far from circle {circle.centre}")
+    for label in labels:
+        if label.is_right_angle:
+            a, vertex, b = (points[name] for name in label.quantity.points)
+            drawn = abs(math.degrees(cmath.phase((a - vertex) * (b - vertex).conjugate())))
+            if abs(drawn - 90) > _DEGREES_TOLERANCE:
+                raise DataError(f"misplaced point: right {label.quantity} is drawn at {drawn:.0f}°")
 
 
 def _segments(ends: Sequence[str], on_line: Sequence[str], points: Mapping[str, complex]) -> dict[str, frozenset[str]]:

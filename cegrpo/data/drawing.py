@@ -70,7 +70,7 @@ def right_angle_frame(diagram: Diagram) -> str | None:
     """Coordinate code that lays the axes along a right angle, or None if none has both arms of known length."""
     lengths = _lengths(diagram)
     for label in diagram.labels:
-        if label.text == "90°" and label.quantity.kind == "angle" and len(label.quantity.points) == 3:
+        if label.is_right_angle:
             a, origin, b = tuple(label.quantity.points)
             if origin + a in lengths and origin + b in lengths:
                 u, v = (diagram.points[name] - diagram.points[origin] for name in (a, b))

@@ -1,0 +1,49 @@
+import io
+import struct
+import zlib
+
+import pytest
+from PIL import ExifTags, Image
+
+from cegrpo.data.images import open_image
+from cegrpo.data.problem import DataError
+
+
+def encoded(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "1"])
+def test_mode_and_pixels_are_kept_after_the_file_is_gone(tmp_path, mode):
+    original = Image.linear_gradient("L").resize((5, 3)).convert(mode)
+    path = tmp_path / "a.png"
+    original.save(path)
+    image = open_image(path)
+    path.write_bytes(b"")
+    assert (image.mode, image.tobytes()) == (mode, original.tobytes())
+
+
+def test_orientation_is_kept_and_not_applied():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    image = open_image(encoded(Image.new("RGB", (20, 10)), "JPEG", exif=exif))
+    assert (image.size, image.getexif()[ExifTags.Base.Orientation]) == ((20, 10), 6)
+
+
+def test_missing_foreign_and_truncated_files_name_their_cause(tmp_path):
+    with pytest.raises(DataError, match=r"gone\.png does not exist"):
+        open_image(tmp_path / "gone.png")
+    with pytest.raises(DataError, match="not one of PNG"):
+        open_image(b"<svg/>")
+    with pytest.raises(DataError, match=r"corrupt.*truncated"):
+        open_image(encoded(Image.effect_noise((64, 64), 50))[:2000])
+
+
+@pytest.mark.parametrize("side", [8001, 50_000])
+def test_a_huge_image_is_refused_from_its_header(side):
+    png = encoded(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    with pytest.raises(DataError, match="64,000,000 pixels"):
+        open_image(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
