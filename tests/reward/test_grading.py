@@ -77,6 +77,8 @@ FREE_FORM = {
     "|t + 1|": (["|-1 - t|"], ["t + 1"]),
     r"\sqrt{2} r h": (["√(2r²h²)", "h r √2"], ["√2 R h", "√2 r", "√2 r h + 0.001"]),
     r"\sin 2a": (["2 sin a cos a", r"2\sin(a)\cos(a)"], ["2 sin a", "a sin 2"]),
+    "u^2 - 9": (["(u+3)(u-3)", "(2u^2-18)/(2)"], ["(u-3)(u-3)"]),
+    "IV": (["iv"], ["VI", "III"]),
     "m + n": (["n + m"], ["n", "m"]),
     r"PQ \parallel RS": (["SR ∥ PQ"], ["PQ ⊥ RS", "PR ∥ QS"]),
     "∠PQR = 50°": (["angle RQP = 50", "∠Q = 50°"], ["∠QPR = 50°"]),

@@ -3,7 +3,7 @@
 import functools
 import re
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from cegrpo.reward.grading.notation import spelling, trim
@@ -174,7 +174,8 @@ def _value(text: str, depth: int) -> Answer | None:
         return _quantity(f"({terms[0]})/({terms[1]})")
     if len(terms) > 2:
         return _group(":", [f"({term})/({terms[0]})" for term in terms[1:]], depth)
-    if text[0] in "([{" and text[-1] in ")]}" and _split(text[:-1] + ",", ",") == [text[:-1] + ","]:
+    *inside, end = accumulate((c in "([{") - (c in ")]}") for c in text)
+    if inside and min(inside) > 0 and end == 0:  # One pair of brackets encloses it all.
         if text[0] != "{" and len(pieces := _split(text[1:-1], ",")) > 1:
             return _group(text[0] + text[-1], pieces, depth)
         return _read(text[1:-1], depth + 1)

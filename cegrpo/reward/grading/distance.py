@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 from cegrpo.reward.grading.answer import Answer, Group, Named, Quantity, Relation
+from cegrpo.reward.grading.notation import undirected
 from cegrpo.reward.grading.units import PERCENT
 
 EXACT = 1e-12  # Differences below this are rounding error.
@@ -49,9 +50,7 @@ def _relations(a: Relation, b: Relation) -> float:
 
 def _name(answer: Named) -> str:
     """The name, with roots x₁ and x₂ as x, and with BA as AB."""
-    name = re.sub(r"^([a-z])_?\d$", r"\1", answer.name)
-    points = re.fullmatch(r"(∠?)([A-Z]{2,3})", name)
-    return points[1] + min(points[2], points[2][::-1]) if points else name
+    return undirected(re.sub(r"^([a-z])_?\d$", r"\1", answer.name))
 
 
 def _named(a: Named, b: Named, strict: bool) -> float:

@@ -15,6 +15,8 @@ from typing import Any
 import lark
 import mpmath
 
+from cegrpo.reward.grading.notation import undirected
+
 _GRAMMAR = r"""
 ?sum: product | sum "+" product -> add | sum "-" product -> subtract
 ?product: signed | product "*" signed -> multiply | product "/" signed -> divide | product factor -> multiply
@@ -111,9 +113,7 @@ class _Evaluate(lark.Transformer):
         name = str(token)
         if name == "π":
             return _Value((+_mp.pi,))
-        if points := re.fullmatch(r"([A-Z]{2})|∠([A-Z]{3})", name):  # AB is BA, and ∠ABC is ∠CBA.
-            name = min(letters := points[1] or points[2], letters[::-1]) + "∠" * name.count("∠")
-        generator = random.Random(name)
+        generator = random.Random(undirected(name))
         return _Value(tuple(_mp.mpf(scale * (0.5 + generator.random())) for scale in _POSITIVE + _NEGATIVE))
 
     def add(self, a: _Value, b: _Value) -> _Value:

@@ -109,9 +109,15 @@ def trim(text: str) -> str:
     return text.lstrip(" \n,:").rstrip(" \n.,;")
 
 
+def undirected(name: str) -> str:
+    """One name for segments AB and BA, and for ∠ABC and ∠CBA. IV and VI are numerals, and stay apart."""
+    points = re.fullmatch(r"(?!IV|VI)[A-Z]{2}|∠([A-Z]{3})", name)
+    return min(name, f"∠{points[1][::-1]}" if points[1] else name[::-1]) if points else name
+
+
 def spelling(text: str) -> str:
-    """A key that is equal for texts that differ only in spacing or in the capitals of ordinary words."""
-    text = re.sub(r"\b[A-Z][a-z]+|\b[A-Z]{5,}", lambda m: m[0].lower(), text)
+    """A key that is equal for texts that differ only in spacing or in the case of words and Roman numerals."""
+    text = re.sub(r"\b[A-Z][a-z]+|\b[A-Z]{5,}|\b(?:III?|IV)\b", lambda m: m[0].lower(), text)
     if not re.search(r"[\\^√_/,]", text):  # Braces that can be neither an argument nor a set.
         text = re.sub("[{}]", " ", text)
     return " ".join(re.findall(r"[\d.]+|\S", text))
