@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -132,7 +133,7 @@ def _first_fault(trace: Trace, verdict: Verdict) -> str | None:
     return next((f"{action.kind}: {fault}" for action, fault in faults if fault), None)
 
 
-_default_scorer: Scorer | None = None
+_default_scorers: dict[int, Scorer] = {}  # by process id: a fork cannot use its parent's workers
 _default_lock = threading.Lock()
 
 
@@ -141,9 +142,9 @@ def score(response: str, reference: str, choices: Sequence[str] | None = None) -
 
     The first call starts a sandbox that lasts until exit. Raises `SandboxError` where code cannot be isolated.
     """
-    global _default_scorer
+    pid = os.getpid()
     with _default_lock:
-        if _default_scorer is None:
-            _default_scorer = Scorer(Sandbox(workers=1))
-            atexit.register(_default_scorer.sandbox.close)
-    return _default_scorer.score_all([(response, reference, choices)])[0]
+        if pid not in _default_scorers:
+            _default_scorers[pid] = Scorer(Sandbox(workers=1))
+            atexit.register(_default_scorers[pid].sandbox.close)
+    return _default_scorers[pid].score_all([(response, reference, choices)])[0]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -22,8 +23,17 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.text import Annotation, Text
 
-_DPI = 20
-_RENDERER = RendererAgg(32, 32, _DPI)
+
+class _Renderer(RendererAgg):
+    def draw_text(self, *args: Any, **options: Any) -> None:
+        """Paints no glyphs. A text that can fail has done so by now, when it was parsed and laid out."""
+
+
+# A corner of the figure at full resolution: all else is clipped, and small fonts keep a size that FreeType accepts.
+_RENDERER = _Renderer(32, 32, dpi=100)
+
+# Matplotlib's own `stale` flag is not enough to tell what is new, since a program may draw the canvas itself.
+_SEEN: WeakSet[Artist] = WeakSet()
 
 # Touches the code paths, fonts and caches that programs use most.
 _WARM_UP = r"""
@@ -47,7 +57,7 @@ def prepare() -> None:
     warnings.simplefilter("ignore")
     logging.disable()
     mpl.rcdefaults()
-    mpl.rcParams["figure.dpi"] = _DPI
+    mpl.rcParams["text.hinting"] = "no_hinting"
     plt.switch_backend("agg")
     _prepare_fonts()
     exec(_WARM_UP, {"plt": plt})
@@ -56,10 +66,11 @@ def prepare() -> None:
     _lend_first_figure(*plt.subplots())
     draw_changes({})
     # `close` would discard the drawing before it is checked, and `tight_layout` is slow and only moves it.
-    for name in ("show", "savefig", "pause", "close", "tight_layout"):
+    for name in ("show", "savefig", "pause", "ion", "close", "tight_layout"):
         setattr(plt, name, _do_nothing)
     for name in ("show", "savefig", "tight_layout"):
         setattr(Figure, name, _do_nothing)
+    mpl.use = _do_nothing
 
 
 def draw_changes(namespace: dict[str, Any]) -> bool:
@@ -71,7 +82,7 @@ def draw_changes(namespace: dict[str, Any]) -> bool:
     figures += [value for value in namespace.values() if isinstance(value, Figure) and value not in figures]
     marked, errors = False, []
     for figure in figures:
-        for artist in [artist for artist in _parts(figure) if artist.stale]:
+        for artist in [artist for artist in _parts(figure) if artist.stale or artist not in _SEEN]:
             try:
                 artist.draw(_RENDERER)
                 marked |= _is_mark(artist)
@@ -79,6 +90,7 @@ def draw_changes(namespace: dict[str, Any]) -> bool:
                 errors.append(error)
                 artist.set_visible(False)
             artist.stale = False
+            _SEEN.add(artist)
         figure.stale = False
     if errors:
         raise errors[0]

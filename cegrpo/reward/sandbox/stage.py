@@ -10,6 +10,8 @@ import numpy as np
 
 from cegrpo.reward.sandbox.canvas import draw_changes
 
+_MAX_ENTRIES = 1000
+
 
 class NoEffect(Exception):
     """A step ran, but did not do what its kind is for."""
@@ -40,7 +42,7 @@ class Stage:
             raise NoEffect("it binds no name and draws nothing")
         if kind == "coordinate" and not self._framed:
             raise NoEffect("it does not call set_frame")
-        if kind == "coordinate" and not (any(map(_is_point, bound)) or sum(map(_is_number, bound)) >= 2):
+        if kind == "coordinate" and not _has_coordinates(bound):
             raise NoEffect("it assigns no concrete coordinates")
 
     def discard(self) -> None:
@@ -59,7 +61,7 @@ class Stage:
             if name.startswith("__") or isinstance(value, ModuleType):
                 continue
             bindings[name] = value
-            if isinstance(value, dict | list | tuple):
+            if isinstance(value, dict | list | tuple) and len(value) <= _MAX_ENTRIES:
                 entries = value.items() if isinstance(value, dict) else enumerate(value)
                 bindings.update(((name, key), entry) for key, entry in entries)
         return bindings
@@ -69,6 +71,11 @@ class Stage:
             if isinstance(scope, dict) and _is_point(scope.get(name)):
                 return scope[name]
         raise NameError(f"there is no point named {name!r}")
+
+
+def _has_coordinates(values: list[Any]) -> bool:
+    rows = [value[0] for value in values if isinstance(value, np.ndarray) and value.ndim == 2 and len(value)]
+    return any(map(_is_point, values + rows)) or sum(map(_is_number, values)) >= 2
 
 
 def _is_number(value: Any) -> bool:
