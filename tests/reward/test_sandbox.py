@@ -177,16 +177,25 @@ def test_a_program_leaves_nothing_for_the_next(sandbox, tmp_path):
 A = 1
 plt.rcParams['lines.linewidth'] = 9
 plt.show(); plt.savefig({str(tmp_path / "a.png")!r}); plt.gcf().savefig({str(tmp_path / "b.png")!r})
-for descriptor in range(3, 256):
-    try: os.lseek(descriptor, 7, 0)
-    except OSError: pass
 plt.text = None"""
     assert run(sandbox, litter) == (None,)
     clean = """
 assert 'A' not in globals() and plt.rcParams['lines.linewidth'] == 1.5 and len(plt.gca().lines) == 1
-plt.text(0, 0, ''.join(map(chr, range(0x400, 0x460))))"""
+plt.text(0, 0, 'A')"""
     assert run(sandbox, clean) == (None,)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_each_program_finds_the_open_font_files_where_the_worker_left_them(sandbox):
+    advance = """
+offsets = []
+for descriptor in range(3, 256):
+    try: offsets.append(os.lseek(descriptor, 7, os.SEEK_CUR))
+    except OSError: pass
+raise ValueError(any(offsets), sum(offsets))"""
+    first = run(sandbox, advance)
+    assert "True" in first[0]
+    assert run(sandbox, advance) == first
 
 
 @linux
