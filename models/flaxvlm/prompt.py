@@ -1,0 +1,50 @@
+"""What a family's processor gives, and the processing that families share."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image, ImageOps
+
+from flaxvlm.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prompt:
+    """A user's turn, ready for the model. Positions fall behind token indices after an image.
+
+    Attributes:
+        image_at: The indices of the image's tokens.
+        patches: The tower's input, a tuple of arrays with a row for each patch; None without an image.
+    """
+
+    ids: Int[np.ndarray, " length"]
+    positions: Int[np.ndarray, "length axes"]
+    image_at: Int[np.ndarray, " image_tokens"]
+    patches: Any
+
+
+class Processor(Protocol):
+    """A family's way from text and an image to a prompt."""
+
+    folder: Path
+    tokenizer: Tokenizer
+
+    def prompt(self, text: str, image: Image.Image | None = None) -> Prompt: ...
+
+    def changed_files(self) -> dict[str, Any]:
+        """The JSON files of `folder` that an export must rewrite to process images as this object does."""
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """The image as a person sees it: upright, in 8-bit RGB, with white behind what is transparent."""
+    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # Cameras save stills as MPO, with a preview.
+        raise ValueError("Video and animated images are not supported: pass one still image")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip 16 bits at 255.
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,111 @@
+"""Qwen3-VL's prompts: an image's size and patches, and the three position axes. All of it runs on the host."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+from PIL import Image
+
+from flaxvlm.prompt import Prompt, to_rgb
+from flaxvlm.qwen3vl.config import vision_config
+from flaxvlm.qwen3vl.vision import Patches
+from flaxvlm.tokenizer import Tokenizer
+
+MAX_ASPECT_RATIO = 200
+
+
+class Processor:
+    """Makes prompts. `max_image_tokens` replaces the checkpoint's own limit on an image's size."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], max_image_tokens: int | None = None) -> None:
+        self.folder = folder
+        self._vision = vision_config(config)
+        self._image_id = config["image_token_id"]
+        self._token_side = self._vision.patch_size * self._vision.merge
+
+        names = ("preprocessor_config.json", "processor_config.json", "generation_config.json")
+        self._files = {name: json.loads((folder / name).read_bytes()) for name in names if (folder / name).exists()}
+        settings = self._files.get(names[1], {}).get("image_processor") or self._files.get(names[0])
+        if not settings:
+            raise FileNotFoundError(f"{folder} has no {names[0]}")
+        self._mean, self._std = np.float32(settings["image_mean"]), np.float32(settings["image_std"])
+        size = settings.get("size") or {}  # Despite their names, these edges are areas.
+        self._max_pixels = settings.get("max_pixels") or size["longest_edge"]
+        if max_image_tokens:
+            self._max_pixels = max_image_tokens * self._token_side**2
+        self._min_pixels = min(settings.get("min_pixels") or size["shortest_edge"], self._max_pixels)
+        settings["size"] = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
+        for key, value in (("min_pixels", self._min_pixels), ("max_pixels", self._max_pixels)):
+            if key in settings:
+                settings[key] = value
+
+        stop_ids = np.ravel(self._files.pop(names[2], {}).get("eos_token_id") or []).tolist()
+        vision_ids = [config[f"{name}_token_id"] for name in ("image", "video", "vision_start", "vision_end")]
+        vision_pad = self._image_id - 1  # The config does not name <|vision_pad|>.
+        self.tokenizer = Tokenizer(folder, config["text_config"]["vocab_size"], stop_ids, [*vision_ids, vision_pad])
+
+    def changed_files(self) -> dict[str, Any]:
+        return self._files
+
+    def prompt(self, text: str, image: Image.Image | None = None) -> Prompt:
+        ids = self.tokenizer.encode_turn(text, has_image=image is not None)
+        if image is None:
+            return Prompt(ids, positions(len(ids), 0, 0, 0), np.arange(0), None)
+        image = to_rgb(image)
+        height, width = fit_size(image.height, image.width, self._token_side, self._min_pixels, self._max_pixels)
+        rows, columns = height // self._token_side, width // self._token_side
+        (start,) = np.flatnonzero(ids == self._image_id)
+        return Prompt(
+            ids=np.insert(ids, start, [self._image_id] * (rows * columns - 1)),
+            positions=positions(start, rows, columns, len(ids) - start - 1),
+            image_at=start + np.arange(rows * columns),
+            patches=self._patches(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))),
+        )
+
+    def _patches(self, pixels: Int[np.ndarray, "height width 3"]) -> Patches:
+        size, merge, side = self._vision.patch_size, self._vision.merge, self._vision.table_side
+        rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
+        grid = np.indices((rows, columns), np.int32).reshape(2, rows // merge, merge, columns // merge, merge)
+        row, column = grid.swapaxes(2, 3).reshape(2, -1)
+        values = pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)[row, column]
+        values = ((values / 255).astype(np.float32) - self._mean[:, None, None]) / self._std[:, None, None]
+        (ys, y_weights), (xs, x_weights) = neighbours(rows, side), neighbours(columns, side)
+        return Patches(
+            values=np.repeat(values, self._vision.frames, axis=1).reshape(len(row), -1),
+            positions=np.stack([row, column], -1),
+            table_rows=(ys[row, :, None] * side + xs[column, None]).reshape(-1, 4),
+            table_weights=(y_weights[row, :, None] * x_weights[column, None]).reshape(-1, 4),
+        )
+
+
+def fit_size(height: int, width: int, multiple: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """The nearest size whose sides are multiples of `multiple` and whose area is within the limits."""
+    if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        raise ValueError(f"A {width}x{height} image is too thin: the aspect ratio may be {MAX_ASPECT_RATIO} at most")
+    sides = [round(side / multiple) for side in (height, width)]
+    area = math.prod(sides) * multiple**2
+    if area > max_pixels:
+        shrink = math.sqrt(height * width / max_pixels)
+        sides = [max(1, math.floor(side / shrink / multiple)) for side in (height, width)]
+    elif area < min_pixels:
+        grow = math.sqrt(min_pixels / (height * width))
+        sides = [math.ceil(side * grow / multiple) for side in (height, width)]
+    return sides[0] * multiple, sides[1] * multiple
+
+
+def neighbours(count: int, side: int) -> tuple[Int[np.ndarray, "count 2"], Float[np.ndarray, "count 2"]]:
+    """Linear interpolation of a table of `side` entries at `count` points, with the corners aligned."""
+    at = np.linspace(0, side - 1, count, dtype=np.float32)
+    below = np.floor(at)
+    entries = np.stack([below, np.minimum(below + 1, side - 1)], -1).astype(np.int32)
+    return entries, np.stack([1 - (at - below), at - below], -1)
+
+
+def positions(before: int, rows: int, columns: int, after: int) -> Int[np.ndarray, "length 3"]:
+    """Time, height and width for `before` text tokens, an image of `rows` x `columns` tokens, and `after` more."""
+    image = before + np.indices((1, rows, columns)).reshape(3, -1)
+    head, tail = np.arange(before), before + max(rows, columns) + np.arange(after)
+    return np.concatenate([np.tile(head, (3, 1)), image, np.tile(tail, (3, 1))], 1).T.astype(np.int32)

@@ -1,0 +1,110 @@
+"""Qwen3-VL's vision tower, and the mergers that connect it to the decoder."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from flaxvlm.attention import attention
+from flaxvlm.layers import LayerNorm, Linear, Table, weight
+from flaxvlm.qwen3vl.config import VisionConfig
+from flaxvlm.rotary import Rotation
+from flaxvlm.sharding import constrain
+
+EPSILON = 1e-6
+
+
+class Patches(NamedTuple):
+    """An image's patches, in an order that keeps together those of one token."""
+
+    values: Float[ArrayLike, "... patches channels*frames*size*size"]
+    positions: Int[ArrayLike, "... patches 2"]  # Row and column.
+    table_rows: Int[ArrayLike, "... patches 4"]  # The learned positions around this patch,
+    table_weights: Float[ArrayLike, "... patches 4"]  # and their bilinear weights.
+
+
+class PatchEmbed(nnx.Module):
+    """A 3-D convolution whose stride is its kernel, and so one matmul."""
+
+    def __init__(self, c: VisionConfig) -> None:
+        self.weight = weight((c.width, 3, c.frames, c.patch_size, c.patch_size), ("embed", None, None, None, None))
+        self.bias = weight((c.width,), (None,))
+
+    def __call__(self, values: Float[Array, "batch patches values"]) -> Float[Array, "batch patches width"]:
+        kernel = self.weight[...].reshape(-1, values.shape[-1])
+        return jnp.einsum("bpi,oi->bpo", values.astype(kernel.dtype), kernel) + self.bias[...]
+
+
+class Block(nnx.Module):
+    def __init__(self, c: VisionConfig) -> None:
+        stack = (c.depth,)
+        self.norm1 = LayerNorm(c.width, EPSILON, stack)
+        self.qkv = Linear(c.width, 3 * c.width, (None, "embed"), stack, bias=True)
+        self.proj = Linear(c.width, c.width, ("embed", "heads"), stack, bias=True)
+        self.norm2 = LayerNorm(c.width, EPSILON, stack)
+        self.linear_fc1 = Linear(c.width, c.mlp_width, ("mlp", "embed"), stack, bias=True)
+        self.linear_fc2 = Linear(c.mlp_width, c.width, ("embed", "mlp"), stack, bias=True)
+        self.heads = c.heads
+
+    def __call__(self, x: Float[Array, "batch patches width"], rotate: Rotation, begin: Array, end: Array) -> Array:
+        q, k, v = jnp.unstack(self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
+        x += self.proj(attention(rotate(q), rotate(k), v, end, begin).reshape(x.shape))
+        return x + self.linear_fc2(jax.nn.gelu(self.linear_fc1(self.norm2(x)), approximate=True))
+
+
+class Tower(nnx.Module):
+    """The ViT. Its features are what the mergers read: the last block's output, then each DeepStack block's."""
+
+    def __init__(self, config: VisionConfig) -> None:
+        self.config = config
+        self.patches_per_token = config.merge**2
+        self.feature_shape = (1 + len(config.deepstack_blocks), config.width * config.merge**2)
+        self.patch_embed = PatchEmbed(config)
+        self.pos_embed = Table(config.table_side**2, config.width, (None, "embed"))
+        self.blocks = Block(config)
+
+    def __call__(self, patches: Patches, counts: Int[Array, " batch"]) -> Float[Array, "batch tokens streams width"]:
+        values, positions, table_rows, table_weights = map(jnp.asarray, patches)
+        x = self.patch_embed(values)
+        x += (self.pos_embed.weight[...][table_rows] * table_weights[..., None]).sum(-2).astype(x.dtype)
+        rotate = self.config.rotary.at(positions)
+        index = jnp.arange(x.shape[1])
+        real = index < counts[:, None]
+        begin, end = jnp.where(real, 0, index), jnp.where(real, counts[:, None], index + 1)
+        tapped = jnp.array([self.config.depth - 1, *self.config.deepstack_blocks])
+
+        def step(carry: tuple[Array, Array], scanned: tuple[Block, Array]) -> tuple[tuple[Array, Array], None]:
+            (x, taps), (block, number) = carry, scanned
+            x = constrain(block(x, rotate, begin, end), "batch")
+            tokens = x.reshape(*taps.shape[:2], 1, -1)
+            return (x, jnp.where((tapped == number)[:, None], tokens, taps)), None
+
+        taps = jnp.zeros((len(x), x.shape[1] // self.patches_per_token, *self.feature_shape), x.dtype)
+        (_, taps), _ = jax.lax.scan(step, (x, taps), (self.blocks, jnp.arange(self.config.depth)))
+        return taps
+
+
+class Merger(nnx.Module):
+    """Makes one token of neighbouring patches. It normalizes them in pieces of `norm_width`."""
+
+    def __init__(self, c: VisionConfig, norm_width: int) -> None:
+        joined = c.width * c.merge**2
+        self.norm = LayerNorm(norm_width, EPSILON)
+        self.linear_fc1 = Linear(joined, joined, ("mlp", "embed"), bias=True)
+        self.linear_fc2 = Linear(joined, c.out_width, ("embed", "mlp"), bias=True)
+
+    def __call__(self, x: Float[Array, "batch tokens joined"]) -> Float[Array, "batch tokens width"]:
+        x = self.norm(x.reshape(*x.shape[:2], -1, self.norm.weight.shape[0])).reshape(x.shape)
+        return self.linear_fc2(jax.nn.gelu(self.linear_fc1(x), approximate=False))
+
+
+class Connector(nnx.Module):
+    def __init__(self, c: VisionConfig) -> None:
+        self.merger = Merger(c, c.width)
+        self.deepstack_merger_list = nnx.List([Merger(c, c.width * c.merge**2) for _ in c.deepstack_blocks])
+
+    def __call__(self, features: Float[Array, "batch tokens streams joined"]) -> Float[Array, "streams batch tokens d"]:
+        mergers = [self.merger, *self.deepstack_merger_list]
+        return jnp.stack([merger(features[:, :, stream]) for stream, merger in enumerate(mergers)])
