@@ -1,0 +1,110 @@
+"""The sampler's compiled programs. Those that write to a cache are given it to update in place."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from cegrpo.sampling.cache import Cache, Table, attend, block_size, split_heads
+from cegrpo.sampling.tokens import Decoding, choose
+from flaxvlm.model import Inputs, LanguageModel
+
+
+class Slots(NamedTuple):
+    """Where each slot's branch stands."""
+
+    token: Int[Array, " slots"]  # The next input.
+    position: Int[Array, "slots axes"]  # Its position, which after an image is less than its index.
+    count: Int[Array, " slots"]  # Tokens generated, and so the suffix's length.
+    limit: Int[Array, " slots"]
+    live: Bool[Array, " slots"]
+    key: UInt32[Array, "slots 2"]
+
+
+class Chunk(NamedTuple):
+    """A slot's part of this is as long as its count grew."""
+
+    ids: Int[Array, "steps slots"]
+    logprobs: Float[Array, "steps slots"]
+    entropies: Float[Array, "steps slots"]
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "capacity"))
+def empty_cache(policy: LanguageModel, rows: int, capacity: int) -> Cache:
+    config = policy.decoder.config
+    shape = (config.layers, rows, config.kv_heads, capacity + -capacity % block_size(capacity), config.head_dim)
+    zeros = jnp.zeros(shape, policy.decoder.norm.weight.dtype)
+    return split_heads(Cache(zeros, zeros))
+
+
+@jax.jit
+def prefill(policy: LanguageModel, inputs: Inputs) -> Cache:
+    _, (keys, values) = policy(inputs)
+    return split_heads(Cache(keys.swapaxes(2, 3), values.swapaxes(2, 3)))
+
+
+@functools.partial(jax.jit, donate_argnames="trunks")
+def insert(trunks: Cache, row: int, source: Cache, source_row: int) -> Cache:
+    """Copies as much as fits of a row of `source` into the table."""
+
+    def copy(table: Array, array: Array) -> Array:
+        part = jax.lax.dynamic_slice_in_dim(array, source_row, 1, 1)[:, :, :, : table.shape[3]]
+        return jax.lax.dynamic_update_slice(table, part, (0, row, 0, 0, 0))
+
+    return split_heads(jax.tree.map(copy, trunks, source))
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def join(trunks: Cache, row: int, length: int, suffixes: Cache, slot: int, capacity: int) -> Cache:
+    """A cache of one row: the first `length` entries of a trunk, and then a slot's suffix."""
+    index = jnp.arange(capacity)
+
+    def joined(trunk: Array, suffix: Array) -> Array:
+        head = jnp.take(trunk[:, row], index, 2, mode="clip")
+        tail = jnp.take(suffix[:, slot], index - length, 2, mode="clip")
+        return jnp.where(index[:, None] < length, head, tail)[:, None]
+
+    return split_heads(jax.tree.map(joined, trunks, suffixes))
+
+
+@functools.partial(jax.jit, static_argnames=("decoding", "steps"), donate_argnames="suffixes")
+def decode(
+    policy: LanguageModel,
+    trunks: Cache,
+    table: Table,
+    suffixes: Cache,
+    slots: Slots,
+    allowed: Bool[Array, " vocab"],
+    stop_ids: Int[Array, " stops"],
+    decoding: Decoding,
+    steps: int,
+) -> tuple[Cache, Slots, Chunk]:
+    """Advances every live slot by `steps` tokens, or until it ends."""
+    decoder, everyone = policy.decoder, jnp.arange(len(slots.token))
+
+    def advance(state: tuple[Array, Cache, Slots, Chunk]) -> tuple[Array, Cache, Slots, Chunk]:
+        step, suffixes, slots, chunk = state
+        lengths = jnp.where(slots.live, slots.count, 0)
+        read = functools.partial(attend, trunks=trunks, table=table, suffixes=suffixes, suffix_lengths=lengths)
+        hidden, new = decoder(decoder.embed(slots.token[:, None]), slots.position[:, None], read)
+        # One write for all layers, after the scan, so that the scan only reads the cache and XLA never copies it.
+        at = jnp.where(slots.live, slots.count, suffixes.keys.shape[3])
+        suffixes = Cache(
+            *(
+                cache.at[:, everyone, :, at].set(entry[:, :, 0].swapaxes(0, 1), mode="drop", unique_indices=True)
+                for cache, entry in zip(suffixes, new, strict=True)
+            )
+        )
+        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.count)
+        chosen = Chunk(*choose(decoder.logits(hidden)[:, 0], keys, allowed, decoding))
+        count = slots.count + slots.live
+        live = slots.live & (count < slots.limit) & ~jnp.isin(chosen.ids, stop_ids)
+        slots = slots._replace(token=chosen.ids, position=slots.position + 1, count=count, live=live)
+        return step + 1, split_heads(suffixes), slots, jax.tree.map(lambda a, b: a.at[step].set(b), chunk, chosen)
+
+    chunk = Chunk(*(jnp.zeros((steps, len(everyone)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))
+    state = (jnp.int32(0), suffixes, slots, chunk)
+    _, suffixes, slots, chunk = jax.lax.while_loop(lambda s: (s[0] < steps) & s[2].live.any(), advance, state)
+    return suffixes, slots, chunk

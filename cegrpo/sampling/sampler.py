@@ -1,0 +1,123 @@
+"""The branch sampler."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from cegrpo.rows import empty_row, stack, write_trunk
+from cegrpo.sampling import programs
+from cegrpo.sampling.cache import Cache
+from cegrpo.sampling.requests import Completion, Request
+from cegrpo.sampling.schedule import Schedule
+from cegrpo.sampling.tokens import Decoding
+from flaxvlm.encoding import bucket
+from flaxvlm.layers import cast, shardings
+from flaxvlm.model import LanguageModel
+from flaxvlm.sharding import make_mesh
+from flaxvlm.tokenizer import Tokenizer
+
+SHORTEST = 64  # The smallest bucket of lengths.
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """Sizes that trade memory for speed. None of them changes what is sampled.
+
+    Attributes:
+        slots: Branches decoded at once.
+        chunk: Tokens decoded between refills of the slots.
+        prefill_tokens: Trunk tokens in one prefill, padding included. A longer trunk goes alone.
+        kept_tokens: Cache entries kept for forks. A completion that does not fit is prefilled again when forked.
+    """
+
+    slots: int = 16
+    chunk: int = 64
+    prefill_tokens: int = 4096
+    kept_tokens: int = 65536
+
+
+def decoding_mesh(kv_heads: int) -> Mesh:
+    """This host's chips, all on the tensor axis, so that decoding gathers no weights and needs no other host."""
+    devices = jax.local_devices()
+    return make_mesh(1, 1, -1, devices[: math.gcd(len(devices), kv_heads)])
+
+
+class Sampler:
+    """Samples from one set of weights. Make a new one after each update: then no cache can outlive its weights."""
+
+    def __init__(self, policy: LanguageModel, tokenizer: Tokenizer, capacity: Capacity, dtype: DTypeLike) -> None:
+        self._mesh = decoding_mesh(policy.decoder.config.kv_heads)
+        self._policy = jax.device_put(cast(policy, dtype), shardings(policy, self._mesh))
+        self._allowed, self._stop_ids = tokenizer.allowed, np.array(tokenizer.stop_ids, np.int32)
+        self._capacity = capacity
+        self._kept: dict[Completion, Cache] = {}
+        self._kept_tokens = 0
+        self.prefilled_tokens = 0
+
+    def sample(
+        self, requests: Sequence[Request], decoding: Decoding, progress: Callable[[int], object] = int
+    ) -> list[list[Completion]]:
+        """Each request's completions. `progress` is told how many more have ended after each chunk."""
+        if not requests:
+            return []
+        widest = max(request.branches for request in requests)
+        slots = min(self._capacity.slots, bucket(len(requests)) * widest)
+        # Twice the trunks that fill the slots, since a group's last branch holds its row while its other slots refill.
+        rows = min(slots, bucket(len(requests)), 2 * math.ceil(slots / widest))
+        schedule = Schedule(requests, slots, rows, decoding.max_new_tokens)
+        completions = {}
+        with jax.set_mesh(self._mesh):
+            length = bucket(max(len(request.trunk) - 1 for request in requests), SHORTEST)
+            trunks = programs.empty_cache(self._policy, rows, length)
+            suffixes = programs.empty_cache(self._policy, slots, decoding.max_new_tokens)
+            sources = self._trunk_caches(requests)
+            settings = (self._allowed, self._stop_ids, decoding, self._capacity.chunk)
+            while not schedule.done:
+                for row in schedule.start_waiting():
+                    trunks = programs.insert(trunks, row, *next(sources))
+                suffixes, *out = programs.decode(
+                    self._policy, trunks, schedule.table, suffixes, schedule.slots, *settings
+                )
+                finished = schedule.advance(*jax.device_get(out))
+                for ended in finished:
+                    request, tokens = requests[ended.request], ended.tokens
+                    if not np.isfinite(tokens.logprobs).all():
+                        raise FloatingPointError("The model's logits are not finite: its weights have diverged")
+                    completion = Completion(request.trunk, *tokens, truncated=tokens.ids[-1] not in self._stop_ids)
+                    completions[ended.request, ended.branch] = completion
+                    if request.keep:
+                        self._keep(completion, trunks, ended.row, suffixes, ended.slot)
+                progress(len(finished))
+        return [[completions[i, branch] for branch in range(request.branches)] for i, request in enumerate(requests)]
+
+    def _keep(self, completion: Completion, trunks: Cache, row: int, suffixes: Cache, slot: int) -> None:
+        length = len(completion.trunk) - 1
+        size = bucket(length + len(completion.ids), SHORTEST)
+        if self._kept_tokens + size <= self._capacity.kept_tokens:
+            self._kept[completion] = programs.join(trunks, row, length, suffixes, slot, size)
+            self._kept_tokens += size
+
+    def _trunk_caches(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
+        """For each request in turn, a cache and the row of it that starts with the request's trunk."""
+        kept = [request.parent and self._kept.get(request.parent) for request in requests]
+        fresh = self._prefill([request for request, cache in zip(requests, kept, strict=True) if cache is None])
+        return (next(fresh) if cache is None else (cache, 0) for cache in kept)
+
+    def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
+        """Prefills a batch of trunks whenever the last one is used up."""
+        trunks = [request.trunk for request in requests]
+        length = bucket(max(map(len, trunks)) - 1, SHORTEST)
+        image_tokens = bucket(max(len(trunk.image_at) for trunk in trunks), 16)
+        size = min(max(self._capacity.prefill_tokens // length, 1), bucket(len(trunks)))
+        for start in range(0, len(trunks), size):
+            batch = trunks[start : start + size]
+            rows = [empty_row(length, image_tokens, batch[0]) for _ in range(size)]
+            for row, trunk in zip(rows, batch, strict=False):
+                self.prefilled_tokens += write_trunk(row, trunk).stop
+            cache = programs.prefill(self._policy, stack(rows))
+            yield from ((cache, row) for row in range(len(batch)))

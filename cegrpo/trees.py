@@ -1,0 +1,52 @@
+"""Trees of tokens: a trunk, which is a prompt and perhaps the start of a response, and branches that grow from it."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float, Int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trunk:
+    """Context that branches share. It ends in a text token, from which they are predicted.
+
+    Attributes:
+        image_at: The indices of the image's tokens.
+        features: The frozen tower's output for each of those tokens.
+    """
+
+    ids: Int[np.ndarray, " length"]
+    positions: Int[np.ndarray, "length axes"]
+    image_at: Int[np.ndarray, " image_tokens"]
+    features: Float[np.ndarray, "image_tokens streams width"]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def extend(self, ids: Int[np.ndarray, " more"]) -> "Trunk":
+        """This trunk followed by text tokens."""
+        positions = self.positions[-1] + np.arange(1, len(ids) + 1, dtype=np.int32)[:, None]
+        return dataclasses.replace(
+            self, ids=np.concatenate([self.ids, ids]), positions=np.concatenate([self.positions, positions])
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Branch:
+    """One or more tokens to train on, and the branches that go on from their end.
+
+    Attributes:
+        weight: The factor on each token's term of the objective: its advantage over its normalizer.
+        logprobs: The sampler's, if the tokens were sampled.
+    """
+
+    ids: Int[np.ndarray, " length"]
+    weight: float
+    logprobs: Float[np.ndarray, " length"] | None = None
+    branches: tuple["Branch", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tree:
+    trunk: Trunk
+    branches: tuple[Branch, ...]
