@@ -1,0 +1,1 @@
+"""Where to fork, and what weight each token gets. Private."""

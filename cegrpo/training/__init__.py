@@ -1,0 +1,1 @@
+"""Packing, losses, the step, the loops and checkpoints. Private."""

@@ -1,0 +1,74 @@
+"""CE-GRPO's prefixes: cutting them from responses, storing them, and mixing them with ordinary prompts."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from cegrpo.credit.groups import Start
+from cegrpo.credit.selectors import SELECTORS, Selection, z_scores
+from cegrpo.data.problem import DataError, Problem
+from cegrpo.protocol.spans import Span
+
+FORMAT = 1
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefix:
+    """The start of a sampled response to `problem`, cut just before an event of the kind `event`."""
+
+    problem: str
+    event: str
+    ids: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Response:
+    """A valid response, with its events."""
+
+    problem: str
+    ids: Int[np.ndarray, " length"]
+    entropies: Float[np.ndarray, " length"]
+    spans: list[Span]
+
+
+def cut(responses: Sequence[Response], selector: str, selection: Selection, rng: np.random.Generator) -> list[Prefix]:
+    """Each response's ids up to its first candidate."""
+    kinds = [[span.kind for span in response.spans] for response in responses]
+    entropies = [[r.entropies[span.start : span.end].mean(dtype=float) for span in r.spans] for r in responses]
+    prefixes = []
+    for response, events, scores in zip(responses, kinds, z_scores(kinds, entropies), strict=True):
+        span = response.spans[SELECTORS[selector](events, scores, rng, selection)[0]]
+        prefixes.append(Prefix(response.problem, span.kind, tuple(response.ids[: span.start].tolist())))
+    return prefixes
+
+
+def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, max_repeats: int) -> list[Start]:
+    """Every problem once, and prefixes repeated evenly until they are `share` of all. A share of 1 is them alone."""
+    by_id = {problem.id: problem for problem in problems}
+    if lost := next((prefix.problem for prefix in prefixes if prefix.problem not in by_id), None):
+        raise DataError(f"The prefix pool was harvested from problem {lost}, which the RL data no longer holds")
+    starts = [Start(by_id[prefix.problem], prefix.ids) for prefix in prefixes]
+    if share == 1:
+        return starts
+    wanted = round(len(problems) * share / (1 - share))
+    repeated = (starts * max_repeats)[:wanted]
+    if len(repeated) < wanted:
+        reached = len(repeated) / (len(repeated) + len(problems))
+        log.warning("%d prefixes make only %.0f%% of the RL prompts: harvest more problems", len(starts), 100 * reached)
+    return [*map(Start, problems), *repeated]
+
+
+def dumps(prefixes: Sequence[Prefix]) -> str:
+    return json.dumps({"format": FORMAT, "prefixes": [dataclasses.asdict(prefix) for prefix in prefixes]})
+
+
+def loads(text: str) -> list[Prefix]:
+    pool = json.loads(text)
+    if pool["format"] != FORMAT:
+        raise DataError(f"The prefix pool has format {pool['format']}, and this cegrpo reads {FORMAT}: upgrade it")
+    return [Prefix(entry["problem"], entry["event"], tuple(entry["ids"])) for entry in pool["prefixes"]]

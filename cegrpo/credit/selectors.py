@@ -1,0 +1,66 @@
+"""Choosing the events at which to fork."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+Scores = Float[np.ndarray, " events"]
+Kinds = Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The numbers of the paper's selector.
+
+    Attributes:
+        margin: By how much a later think's score must beat the first think's.
+        explore: The chance that one of the two candidates is replaced by any event.
+    """
+
+    margin: float = 1.0
+    explore: float = 0.15
+
+
+def z_scores(kinds: Sequence[Kinds], entropies: Sequence[Sequence[float]]) -> list[Scores]:
+    """Each response's event entropies, standardized within each kind of event over all responses."""
+    all_kinds, values = np.concatenate([[], *kinds]), np.concatenate([[], *entropies])
+    scores = np.zeros(len(values))
+    for kind in set(all_kinds):
+        members = values[all_kinds == kind]
+        if members.std() > 1e-9:
+            scores[all_kinds == kind] = (members - members.mean()) / members.std()
+    return np.split(scores, np.cumsum([len(events) for events in kinds]))[:-1]
+
+
+def paper(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: Selection) -> list[int]:
+    """The first think unless another stands out, and then the action with the highest score."""
+    thinks = [i for i, kind in enumerate(kinds) if kind == "think"]
+    actions = [i for i, kind in enumerate(kinds) if kind != "think"]
+    candidates = [max(actions, key=scores.__getitem__)]
+    if thinks:
+        best = max(thinks, key=scores.__getitem__)
+        candidates.insert(0, best if scores[best] - scores[thinks[0]] > selection.margin else thinks[0])
+    if rng.random() < selection.explore:
+        candidates[rng.integers(len(candidates))] = int(rng.integers(len(kinds)))
+    return candidates
+
+
+def random(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: Selection) -> list[int]:
+    return rng.permutation(len(kinds))[:2].tolist()
+
+
+def entropy(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: Selection) -> list[int]:
+    return np.argsort(-scores, kind="stable")[:2].tolist()
+
+
+def structure(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: Selection) -> list[int]:
+    """The first think and the first reference, or with neither the first event."""
+    return [kinds.index(kind) for kind in ("think", "reference") if kind in kinds] or [0]
+
+
+# Each gives up to two candidates among a valid response's events. Training uses the first.
+SELECTORS: dict[str, Callable[[Kinds, Scores, np.random.Generator, Selection], list[int]]] = {
+    selector.__name__: selector for selector in (paper, random, entropy, structure)
+}

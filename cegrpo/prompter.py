@@ -1,0 +1,93 @@
+"""From problems to trunks."""
+
+import collections
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from cegrpo.data.images import open_image
+from cegrpo.data.problem import Problem, Skipped
+from cegrpo.protocol.prompts import INSTRUCTION, user_text
+from cegrpo.trees import Trunk
+from flaxvlm.encoding import encode_images
+from flaxvlm.prompt import Processor, Prompt
+
+INSTRUCTION_FILE = "cegrpo.json"
+CACHE_BYTES = 1 << 30
+log = logging.getLogger(__name__)
+
+
+def instruction_of(model_folder: Path) -> str:
+    """The instruction that a model was trained with, if its folder says, and otherwise the standard one."""
+    file = model_folder / INSTRUCTION_FILE
+    return json.loads(file.read_bytes())["instruction"] if file.exists() else INSTRUCTION
+
+
+class Prompter:
+    """Makes trunks, and remembers the latest: the tower is frozen, so its output for an image never changes."""
+
+    def __init__(
+        self,
+        processor: Processor,
+        tower: Any,
+        mesh: Mesh,
+        dtype: DTypeLike,
+        instruction: str,
+        max_tokens: float = np.inf,
+        max_image_tokens: float = np.inf,
+    ) -> None:
+        self.processor, self.tower, self.instruction = processor, tower, instruction
+        self._mesh, self._dtype = mesh, jnp.dtype(dtype)
+        self._max_tokens, self._max_image_tokens = max_tokens, max_image_tokens
+        self._cache: collections.OrderedDict[Problem, Trunk | Skipped] = collections.OrderedDict()
+        self._cached_bytes = 0
+
+    def trunks(self, problems: Sequence[Problem]) -> list[Trunk | Skipped]:
+        """Each problem's prompt, or why it has none. A prompt over the limit is never cut."""
+        new = [problem for problem in dict.fromkeys(problems) if problem not in self._cache]
+        for start in range(0, len(new), 32):  # Patches take far more memory than features.
+            self._add(new[start : start + 32])
+        for problem in problems:
+            self._cache.move_to_end(problem)
+        trunks = [self._cache[problem] for problem in problems]
+        while self._cached_bytes > CACHE_BYTES:
+            _, oldest = self._cache.popitem(last=False)
+            self._cached_bytes -= _size(oldest)
+        return trunks
+
+    def _add(self, problems: Sequence[Problem]) -> None:
+        prompts = {}
+        for problem in problems:
+            try:
+                prompts[problem] = self._prompt(problem)
+            except ValueError as error:
+                log.warning("Problem %s cannot be used: %s", problem.id, error)
+                self._cache[problem] = Skipped(problem.id, str(error))
+        images = [prompt.patches for prompt in prompts.values() if prompt.patches is not None]
+        encoded = iter(encode_images(self.tower, images, self._mesh, self._dtype))
+        for problem, prompt in prompts.items():
+            features = (
+                np.zeros((0, *self.tower.feature_shape), self._dtype) if prompt.patches is None else next(encoded)
+            )
+            self._cache[problem] = trunk = Trunk(prompt.ids, prompt.positions, prompt.image_at, features)
+            self._cached_bytes += _size(trunk)
+
+    def _prompt(self, problem: Problem) -> Prompt:
+        image = None if problem.image is None else open_image(problem.image)
+        prompt = self.processor.prompt(user_text(problem.question, problem.choices, self.instruction), image)
+        if len(prompt.image_at) > self._max_image_tokens:
+            raise ValueError(f"its image is too thin to fit model.max_image_tokens={self._max_image_tokens}")
+        if len(prompt.ids) > self._max_tokens:
+            raise ValueError(f"its prompt has {len(prompt.ids)} tokens, over prompt.max_tokens={self._max_tokens}")
+        return prompt
+
+
+def _size(trunk: Trunk | Skipped) -> int:
+    return trunk.features.nbytes + trunk.positions.nbytes if isinstance(trunk, Trunk) else 0

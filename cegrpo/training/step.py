@@ -1,0 +1,215 @@
+"""The training step: gradients summed over micro-batches, then one AdamW update."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
+
+from cegrpo.training.losses import PerToken, clipped_loss, likelihood_loss, target_logprobs
+from cegrpo.training.packing import Batch, Shape, pack, places
+from cegrpo.trees import Tree
+from flaxvlm.layers import cast, map_weights
+from flaxvlm.model import LanguageModel
+from flaxvlm.sharding import constrain, partition, shard_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """Weighted likelihood, or with `clip` (below and above 1) the clipped surrogate."""
+
+    temperature: float = 1.0
+    clip: tuple[float, float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW:
+    b1: float = 0.9
+    b2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+
+
+class State(NamedTuple):
+    """The master weights and Adam's moments, all float32. The frozen tower has no part in it."""
+
+    policy: LanguageModel
+    adam: optax.ScaleByAdamState
+
+
+class _Sums(NamedTuple):
+    gradients: LanguageModel
+    loss: Array
+    tokens: Array
+    clipped: Array
+    gap: Array
+    gap_max: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """Takes steps on trees.
+
+    Attributes:
+        allowed: The tokenizer's mask of ids that may be generated.
+        dtype: Of the forward and backward passes.
+    """
+
+    mesh: Mesh
+    shapes: Sequence[Shape]
+    allowed: Bool[np.ndarray, " vocab"]
+    dtype: DTypeLike = jnp.float32
+    remat: bool = True
+    optimizer: AdamW = AdamW()  # noqa: RUF009
+
+    def start(self, policy: LanguageModel) -> State:
+        """A state that owns `policy`, whose arrays the first step consumes."""
+        with jax.set_mesh(self.mesh):
+            return _start(policy)
+
+    def step(
+        self, state: State, trees: Sequence[Tree], objective: Objective, learning_rate: float, updates: int = 1
+    ) -> tuple[State, dict[str, float]]:
+        """Takes `updates` optimizer steps on `trees`, or none if there are no trees. Consumes `state`.
+
+        The metrics are the first update's, but for the share of clipped tokens, which is the last one's.
+        """
+        if not trees:
+            return state, {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
+        batches = list(pack(trees, self.shapes))
+        old_logprobs, history = None, []
+        for _ in range(updates):
+            sums, logprobs = self.gradients(state.policy, batches, objective, old_logprobs)
+            old_logprobs = old_logprobs or logprobs
+            with jax.set_mesh(self.mesh):
+                state, norms = _update(state, sums.gradients, learning_rate, self.optimizer)
+            history.append((sums._replace(gradients=None), norms))
+            del sums
+        history = jax.device_get(history)
+        (first, (grad_norm, update_norm)), (last, _) = history[0], history[-1]
+        metrics = {
+            "loss": first.loss,
+            "grad_norm": grad_norm,
+            "update_norm": update_norm,
+            "updates": sum(np.isfinite(norms[0]) for _, norms in history),
+            "tokens/trained": first.tokens,
+            "tokens/real_share": sum(map(places, trees)) / sum(batch.at.size for batch in batches),
+        }
+        if objective.clip:
+            tokens = max(first.tokens, 1)
+            metrics |= {"logprob_gap/mean": first.gap / tokens, "logprob_gap/max": first.gap_max}
+            metrics["clipped"] = last.clipped / tokens
+        return state, {name: np.asarray(value).item() for name, value in metrics.items()}
+
+    def gradients(
+        self,
+        policy: LanguageModel,
+        batches: Sequence[Batch],
+        objective: Objective,
+        old_logprobs: Sequence[PerToken] | None = None,
+    ) -> tuple[_Sums, list[PerToken]]:
+        """The loss and its gradient over all batches, and each batch's log-probabilities.
+
+        Without `old_logprobs` the old policy is the current one, and needs no pass of its own.
+        """
+        logprobs = []
+        with jax.set_mesh(self.mesh):
+            sums = _no_sums(policy)
+            for index, batch in enumerate(batches):
+                rows = NamedSharding(self.mesh, partition(self.mesh, batch.at.shape, ("batch",)))
+                old = old_logprobs[index] if old_logprobs else None
+                sums, new = _accumulate(
+                    sums, policy, jax.device_put(batch, rows), old, self.allowed, objective, self.dtype, self.remat
+                )
+                logprobs.append(new)
+        return sums, logprobs
+
+
+def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int, max_image_tokens: int) -> list[Shape]:
+    """One shape for each length of row. A row has room for the largest image, or for a quarter of its length."""
+    return [
+        Shape(
+            rows=max(tokens_per_device // length, 1) * shard_count(mesh, "batch"),
+            length=length,
+            image_tokens=min(max(max_image_tokens, length // 4), length),
+        )
+        for length in row_lengths
+    ]
+
+
+def _sharded(weights: LanguageModel) -> LanguageModel:
+    """Lays out anything shaped like the weights as the weights are. Left to itself, XLA would replicate it."""
+    return map_weights(lambda _, param: constrain(param[...], *param.axes), weights)
+
+
+def _zeros(policy: LanguageModel) -> LanguageModel:
+    return _sharded(jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), policy))
+
+
+@functools.partial(jax.jit, donate_argnames="policy")
+def _start(policy: LanguageModel) -> State:
+    adam = optax.ScaleByAdamState(jnp.zeros((), jnp.int32), _zeros(policy), _zeros(policy))
+    return State(_sharded(cast(policy, jnp.float32)), adam)
+
+
+@jax.jit
+def _no_sums(policy: LanguageModel) -> _Sums:
+    zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
+    return _Sums(_zeros(policy), loss=zero, tokens=none, clipped=none, gap=zero, gap_max=zero)
+
+
+@functools.partial(jax.jit, static_argnames=("objective", "dtype", "remat"), donate_argnames="sums")
+def _accumulate(
+    sums: _Sums,
+    policy: LanguageModel,
+    batch: Batch,
+    old_logprobs: PerToken | None,
+    allowed: Array,
+    objective: Objective,
+    dtype: DTypeLike,
+    remat: bool,
+) -> tuple[_Sums, PerToken]:
+    weights = jnp.asarray(batch.weights)
+
+    def loss_of(policy: LanguageModel) -> tuple[Array, tuple[PerToken, Array]]:
+        logprobs = target_logprobs(cast(policy, dtype), batch, allowed, objective.temperature, remat)
+        if objective.clip is None:
+            return likelihood_loss(logprobs, weights), (logprobs, jnp.zeros((), bool))
+        old = jax.lax.stop_gradient(logprobs) if old_logprobs is None else old_logprobs
+        loss, clipped = clipped_loss(logprobs, old, weights, *objective.clip)
+        return loss, (logprobs, clipped)
+
+    (loss, (logprobs, clipped)), gradients = jax.value_and_grad(loss_of, has_aux=True)(policy)
+    gap = jnp.where(weights != 0, jnp.abs(logprobs - batch.sampled_logprobs), 0)
+    sums = _Sums(
+        gradients=_sharded(jax.tree.map(jnp.add, sums.gradients, gradients)),
+        loss=sums.loss + loss,
+        tokens=sums.tokens + (weights != 0).sum(),
+        clipped=sums.clipped + clipped.sum(),
+        gap=sums.gap + gap.sum(),
+        gap_max=jnp.maximum(sums.gap_max, gap.max()),
+    )
+    return sums, constrain(logprobs, "batch")
+
+
+@functools.partial(jax.jit, static_argnames="optimizer", donate_argnames="state")
+def _update(
+    state: State, gradients: LanguageModel, learning_rate: float, optimizer: AdamW
+) -> tuple[State, tuple[Array, Array]]:
+    """The next state, and the norms of the gradient and the update. A non-finite gradient changes nothing."""
+    norm = optax.tree.norm(gradients)
+    gradients = optax.tree.scale(jnp.minimum(1, optimizer.max_grad_norm / norm), gradients)
+    directions, adam = optax.scale_by_adam(optimizer.b1, optimizer.b2, optimizer.epsilon).update(gradients, state.adam)
+    decay = map_weights(lambda _, p: optimizer.weight_decay * (p.ndim - p.stacked > 1) * p[...], state.policy)
+    updates = optax.tree.scale(-learning_rate, optax.tree.add(directions, decay))
+    policy, adam = optax.tree.where(jnp.isfinite(norm), State(optax.apply_updates(state.policy, updates), adam), state)
+    state = State(_sharded(policy), adam._replace(mu=_sharded(adam.mu), nu=_sharded(adam.nu)))
+    return state, (norm, optax.tree.norm(updates))
