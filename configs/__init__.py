@@ -1,0 +1,1 @@
+"""The presets, installed as cegrpo.presets and loaded by name. Private."""

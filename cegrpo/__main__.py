@@ -1,0 +1,5 @@
+import sys
+
+from cegrpo.cli.main import main
+
+sys.exit(main())

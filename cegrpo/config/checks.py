@@ -1,0 +1,112 @@
+"""Refuses impossible values, and changes that a half-done run cannot take."""
+
+import fnmatch
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cegrpo.config.loading import ConfigError, flatten
+from cegrpo.credit.selectors import SELECTORS
+from cegrpo.reward.score import RewardWeights
+
+STAGES = ("base", "sft", "harvest", "rl")
+
+# What a value must be, the test of it, and the patterns of the keys that it applies to.
+_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "above 0",
+        lambda value: 0 < value < math.inf,
+        "*.max_tokens *.max_image_tokens data.limit.* *.tokens_per_device sampler.* *.cpu_seconds *.memory_mb "
+        "*.batch_size *.epochs *.learning_rate *_every harvest.problems harvest.responses rl.max_prefix_repeats "
+        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm",
+    ),
+    (
+        "0 or more",
+        lambda value: 0 <= value < math.inf,
+        "*.steps *top_k *.workers *.margin *.weight_decay rl.clip_high rl.tie_tolerance rl.saved_trees",
+    ),
+    ("from 0 to 1", lambda value: 0 <= value <= 1, "*.warmup harvest.explore rl.prefix_share rl.clip_low"),
+    ("above 0 and at most 1", lambda value: 0 < value <= 1, "rl.top_p"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.b? reward.answer_tolerance"),
+    ("above 0 and below 1", lambda value: 0 < value < 1, "data.rl_share harvest.max_prefix_share"),
+    ("from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, "seed"),
+    ("2 or more, as a lone response has no advantage", lambda value: value >= 2, "rl.group_size"),
+    ("other than 1, with which all groups tie", lambda value: value != 1, "rl.top_k"),
+    ("above 0, or -1 for the remaining devices", lambda value: value > 0 or value == -1, "mesh.*"),
+    ("set", bool, "model.source data.test"),
+    ("auto, float32 or bfloat16", lambda value: value in ("auto", "float32", "bfloat16"), "model.dtype"),
+    ("constant or cosine", lambda value: value in ("constant", "cosine"), "*.schedule"),
+    (f"one of {', '.join(SELECTORS)}", lambda value: value in SELECTORS, "harvest.selector"),
+    (
+        "a tuple of multiples of 64",
+        lambda value: (
+            bool(value) and all(isinstance(length, int) and length > 0 and not length % 64 for length in value)
+        ),
+        "train.row_lengths",
+    ),
+]
+_OPTIONAL = "*.steps data.limit.* prompt.instruction"
+_HARMLESS = (
+    "mesh.* sampler.* train.tokens_per_device train.remat sandbox.workers *isolation *.save_every *_trees eval.*"
+)
+# The first stage that a key bears on. Any other key bears on all of them.
+_FIRST_STAGE = {
+    "harvest": "harvest.* rl.temperature rl.top_k rl.top_p",
+    "rl": "rl.*",
+    "sft": "sft.* optimizer.* train.* data.*sft data.*rl* data.*validation data.theorems data.filter_traces",
+}
+
+
+def check(config: ConfigDict) -> None:
+    """Raises a ConfigError that lists every impossible value."""
+    values = flatten(config)
+    faults = [f"{key} must be set" for key, value in values.items() if value is None and not _matches(key, _OPTIONAL)]
+    faults += [
+        f"{key} must be {wanted}, not {value!r}"
+        for wanted, holds, patterns in _RULES
+        for key, value in values.items()
+        if value is not None and _matches(key, patterns) and not holds(value)
+    ]
+    if faults := faults or _conflicts(config):
+        raise ConfigError("\n".join(faults))
+
+
+def check_resume(saved: ConfigDict, config: ConfigDict, begun: Collection[str]) -> None:
+    """Refuses to change what a stage that has `begun` rests on. The latest stage may be given more steps."""
+    latest = max(map(STAGES.index, begun), default=-1)
+    faults = []
+    for (key, old), new in zip(flatten(saved).items(), flatten(config).values(), strict=True):
+        stage = STAGES.index(next((stage for stage, keys in _FIRST_STAGE.items() if _matches(key, keys)), "base"))
+        longer = stage == latest and _matches(key, "*.steps *.epochs") and None not in (old, new) and new > old
+        if new != old and stage <= latest and not longer and not _matches(key, _HARMLESS):
+            faults.append(f"{key} was {old!r} and is now {new!r}")
+    if faults:
+        raise ConfigError(f"This run began with another config: {'; '.join(faults)}. Use a new --workdir.")
+
+
+def reward_weights(config: ConfigDict) -> RewardWeights:
+    return RewardWeights(**{key: value for key, value in config.reward.items() if key != "function"})
+
+
+def _conflicts(config: ConfigDict) -> list[str]:
+    faults = []
+    needed, longest = config.prompt.max_tokens + config.response.max_tokens, max(config.train.row_lengths)
+    if needed > longest:
+        faults.append(f"prompt.max_tokens + response.max_tokens is {needed}, but train.row_lengths ends at {longest}")
+    if config.model.max_image_tokens >= config.prompt.max_tokens:
+        faults.append("model.max_image_tokens must be below prompt.max_tokens, to leave room for the question")
+    if not config.data.root and any("{root}" in str(source) for source in config.data.values()):
+        faults.append("data.root must name the folder of the data: pass --config.data.root=FOLDER")
+    if not config.data.sft and (config.sft.steps != 0 or not config.data.rl):
+        faults.append("data.sft must be set, unless sft.steps is 0 and data.rl is set")
+    try:
+        reward_weights(config)
+    except ValueError as error:
+        faults.append(f"reward.{error}")
+    return faults
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns.split())

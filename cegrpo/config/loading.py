@@ -1,0 +1,81 @@
+"""Finds a config by name or path, and applies flags to it."""
+
+import difflib
+import importlib.resources
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from ml_collections import ConfigDict, config_flags
+
+from cegrpo.config.defaults import defaults
+
+
+class ConfigError(ValueError):
+    """A config that cannot be run."""
+
+
+def presets() -> dict[str, Path]:
+    files = sorted(Path(str(importlib.resources.files("cegrpo.presets"))).glob("[!_]*.py"))
+    return {file.stem: file for file in files}
+
+
+def load_config(name: str) -> ConfigDict:
+    """A preset, or a Python file's `get_config()` over the defaults. `FILE.py:TEXT` calls `get_config(TEXT)`."""
+    place, has_argument, argument = name.partition(".py:")
+    file = presets().get(name) or Path(f"{place}.py" if has_argument else name).expanduser()
+    if file.suffix != ".py" or not file.is_file():
+        raise ConfigError(f"{name!r} is neither a Python file nor one of the presets: {', '.join(presets())}")
+    try:
+        given = runpy.run_path(str(file))["get_config"](*[argument] * bool(has_argument))
+    except (AttributeError, KeyError, TypeError, SyntaxError) as error:  # What a misspelt key or wrong type raises.
+        raise ConfigError(f"{file} must define get_config(), which failed: {type(error).__name__}: {error}") from error
+    if not isinstance(given, ConfigDict | Mapping):
+        raise ConfigError(f"get_config() in {file} must return a config, not {given!r}")
+    return from_dict(given)
+
+
+def from_dict(given: Mapping[str, Any] | ConfigDict) -> ConfigDict:
+    """The defaults, updated from nested mappings."""
+    config = defaults()
+    for key, value in flatten(given).items():
+        _check_key(key)
+        try:
+            config.update_from_flattened_dict({key: tuple(value) if isinstance(value, list) else value})
+        except TypeError as error:
+            raise ConfigError(f"{key} cannot be {value!r}: {error}") from error
+    return config
+
+
+def apply_flags(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
+    """Applies flags such as `--config.rl.steps=100`, as ml_collections reads them."""
+    for argument in arguments:
+        if argument.startswith(("--config.", "--noconfig.")):
+            _check_key(argument.partition(".")[2].partition("=")[0])
+    values, argv = flags.FlagValues(), ["cegrpo", *arguments]
+    holder = config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
+    try:
+        _, *unread = values(argv)
+    except flags.Error as error:
+        raise ConfigError(str(error)) from error
+    if unread:
+        raise ConfigError(f"Unexpected argument {unread[0]!r}: write flags as --config.KEY=VALUE")
+    return holder.value
+
+
+def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    """Values by their dotted keys."""
+    flat = {}
+    for key, value in config.items():
+        nested = isinstance(value, ConfigDict | Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def _check_key(key: str) -> None:
+    known = flatten(defaults())
+    if key not in known:
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, 1))
+        raise ConfigError(f"There is no config key {key}.{hint}")

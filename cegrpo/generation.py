@@ -1,0 +1,47 @@
+"""One greedy response from a model folder, and the two defaults that a run shares with it."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import flaxvlm
+from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.playground import BASE_MODEL
+from cegrpo.prompter import Prompter, instruction_of
+from cegrpo.sampling.requests import Request
+from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.tokens import Decoding
+from flaxvlm.sharding import make_mesh
+
+
+def model_source(name: str) -> str | Path:
+    """A folder or hub id, or the built-in base model for `playground`."""
+    return BASE_MODEL if name == "playground" else name
+
+
+def compute_dtype(name: str = "auto") -> np.dtype:
+    if name == "auto":
+        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return jnp.dtype(name)
+
+
+def generate(model: str, question: str, image: Path | None, plain: bool, max_new_tokens: int) -> dict[str, Any]:
+    """`plain` leaves out the Code-CoT instruction."""
+    source, dtype, mesh = model_source(model), compute_dtype(), make_mesh(1, 1, -1)
+    processor = flaxvlm.load_processor(source)
+    weights = flaxvlm.load(source, mesh, dtype)
+    prompter = Prompter(processor, weights.tower, mesh, dtype, "" if plain else instruction_of(processor.folder))
+    (trunk,) = prompter.trunks([Problem("given", image, question, answer="")])
+    if isinstance(trunk, Skipped):
+        raise DataError(trunk.reason)
+    sampler = Sampler(weights.language, processor.tokenizer, Capacity(), dtype)
+    ((completion,),) = sampler.sample([Request(trunk)], Decoding(max_new_tokens))
+    return {
+        "prompt_ids": trunk.ids.tolist(),
+        "token_ids": completion.ids.tolist(),
+        "logprobs": completion.logprobs.tolist(),
+        "text": processor.tokenizer.decode(completion.ids),
+    }

@@ -1,0 +1,16 @@
+"""Every stage on the playground, as briefly as still gives valid responses. It checks an installation."""
+
+from ml_collections import ConfigDict
+
+import cegrpo
+
+
+def get_config() -> ConfigDict:
+    config = cegrpo.load_config("quickstart")
+    config.data.limit.update(sft=128, rl=16, validation=16, test=16)
+    config.sampler.slots = 16
+    config.sft.update(steps=60, batch_size=4, learning_rate=2e-3)
+    config.harvest.problems = 16
+    config.rl.update(steps=2, batch_size=8)
+    config.eval.blank_control = False
+    return config
