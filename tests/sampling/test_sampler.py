@@ -1,0 +1,132 @@
+import copy
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import plain
+from cegrpo.sampling import programs
+from cegrpo.sampling.requests import Request
+from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.tokens import Decoding
+from tiny import IDS
+
+GREEDY, WARM = Decoding(40), Decoding(40, temperature=0.7)
+CAPACITY = Capacity(slots=4, chunk=8, prefill_tokens=128)
+
+
+def sampler(world, policy=None, tokenizer=None, dtype=jnp.float32, **capacity):
+    return Sampler(policy or world.policy, tokenizer or world.tokenizer, dataclasses.replace(CAPACITY, **capacity), dtype)
+
+
+def ragged(world):
+    """Twelve branches of unlike lengths for four slots, so slots and rows of the table are reused."""
+    limits = (40, 3, 17, 9, 33, 1)
+    return [Request(world.trunks[i % 3], 2, seed=(7, i), max_new_tokens=limit) for i, limit in enumerate(limits)]
+
+
+def assert_matches_a_full_pass(world, completion, temperature, policy=None, tolerance=1e-4):
+    expected = plain.along(policy or world.policy, completion.trunk, completion.ids, world.allowed, temperature)
+    np.testing.assert_allclose(completion.logprobs, expected[np.arange(len(expected)), completion.ids], atol=tolerance)
+    np.testing.assert_allclose(completion.entropies, -(np.exp(expected) * expected).sum(-1), atol=tolerance)
+    return expected
+
+
+def test_greedy_tokens_are_the_likeliest_of_a_full_pass(world):
+    for (completion,) in sampler(world).sample([Request(trunk) for trunk in world.trunks], GREEDY):
+        expected = assert_matches_a_full_pass(world, completion, temperature=1.0)
+        np.testing.assert_array_equal(completion.ids, expected.argmax(-1))
+
+
+def test_sampled_logprobs_and_entropies_equal_a_full_pass_through_refills(world):
+    requests = ragged(world)
+    for request, group in zip(requests, sampler(world).sample(requests, WARM), strict=True):
+        for completion in group:
+            assert_matches_a_full_pass(world, completion, temperature=0.7)
+            assert len(completion.ids) == request.max_new_tokens or not completion.truncated
+
+
+def test_a_branchs_tokens_do_not_depend_on_its_batch(world):
+    requests = ragged(world)
+    together = sampler(world).sample(requests, WARM)
+    backwards = sampler(world).sample(requests[::-1], WARM)[::-1]
+    alone = [sampler(world).sample([dataclasses.replace(request, branches=1)], WARM)[0] for request in requests]
+    for group, same, (first,) in zip(together, backwards, alone, strict=True):
+        assert [c.ids.tolist() for c in group] == [c.ids.tolist() for c in same]
+        assert group[0].ids.tolist() == first.ids.tolist()
+    assert together[0][0].ids.tolist() != together[0][1].ids.tolist()
+    assert together[0][0].ids[:9].tolist() != together[3][0].ids.tolist()  # The same trunk with another seed.
+
+
+def test_a_trunk_is_prefilled_once_for_all_its_branches(world):
+    requests, instance = ragged(world), sampler(world)
+    instance.sample(requests, WARM)
+    assert instance.prefilled_tokens == sum(len(request.trunk) - 1 for request in requests)
+
+
+@pytest.mark.parametrize(("kept_tokens", "prefills_again"), [(1024, False), (0, True)])
+def test_a_greedy_fork_at_any_token_reproduces_the_rest(world, kept_tokens, prefills_again):
+    instance = sampler(world, kept_tokens=kept_tokens)
+    responses = [group[0] for group in instance.sample([Request(trunk, keep=True) for trunk in world.trunks], GREEDY)]
+    before = instance.prefilled_tokens
+    places = [(response, at) for response in responses for at in range(len(response.ids))]
+    forks = instance.sample([response.fork(at) for response, at in places], GREEDY)
+    for (response, at), (fork,) in zip(places, forks, strict=True):
+        rest = response.ids[at:]
+        np.testing.assert_array_equal(fork.ids[: len(rest)], rest)
+        np.testing.assert_allclose(fork.logprobs[: len(rest)], response.logprobs[at:], atol=1e-4)
+    assert len(places) > 60
+    assert (instance.prefilled_tokens > before) == prefills_again
+
+
+def test_no_cache_outlives_its_weights(world):
+    responses = sampler(world).sample([Request(trunk, keep=True) for trunk in world.trunks], GREEDY)
+    updated = jax.tree.map(lambda array: array * 1.2, world.policy)
+    for (fork,) in sampler(world, updated).sample([group[0].fork(5) for group in responses], GREEDY):
+        assert_matches_a_full_pass(world, fork, 1.0, updated)
+
+
+def test_vision_tokens_and_spare_ids_are_never_sampled(world):
+    banned = np.array([IDS["image_pad"], IDS["vision_start"], 380])
+    policy = copy.deepcopy(world.policy)
+    table = policy.decoder.embed_tokens.weight
+    table[...] = table[...].at[banned].multiply(50)
+    completions = [c for group in sampler(world, policy).sample(ragged(world), WARM) for c in group]
+    unbanned = plain.along(policy, completions[0].trunk, completions[0].ids, np.ones_like(world.allowed), 0.7)
+    assert np.isin(unbanned.argmax(-1), banned).mean() > 0.5
+    for completion in completions:
+        assert not np.isin(completion.ids, banned).any()
+        assert_matches_a_full_pass(world, completion, 0.7, policy)
+
+
+def test_every_stop_id_ends_a_response_and_is_part_of_it(world):
+    free = [c.ids.tolist() for group in sampler(world).sample(ragged(world), WARM) for c in group]
+    tokenizer = copy.copy(world.tokenizer)
+    tokenizer.stop_ids = (free[0][4], free[1][11])
+    stopped = [c for group in sampler(world, tokenizer=tokenizer).sample(ragged(world), WARM) for c in group]
+    for ids, completion in zip(free[:2], stopped, strict=False):
+        end = next(index for index, token in enumerate(ids) if token in tokenizer.stop_ids)
+        assert completion.ids.tolist() == ids[: end + 1]
+        assert not completion.truncated
+    assert stopped[-1].truncated
+
+
+def test_bfloat16_stays_near_float32(world):
+    for (completion,) in sampler(world, dtype=jnp.bfloat16).sample([Request(trunk) for trunk in world.trunks], GREEDY):
+        assert_matches_a_full_pass(world, completion, 1.0, tolerance=0.15)
+
+
+def test_diverged_weights_stop_the_run(world):
+    broken = jax.tree.map(lambda array: array * np.nan, world.policy)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        sampler(world, broken).sample(ragged(world), WARM)
+
+
+def test_new_seeds_and_lengths_in_one_bucket_compile_nothing(world):
+    sampler(world).sample(ragged(world), WARM)
+    sizes = [program._cache_size() for program in (programs.prefill, programs.insert, programs.decode)]
+    requests = [Request(r.trunk.extend(np.arange(i, dtype=np.int32)), 2, (i,)) for i, r in enumerate(ragged(world))]
+    sampler(world).sample(requests[:5], WARM)
+    assert sizes == [program._cache_size() for program in (programs.prefill, programs.insert, programs.decode)]

@@ -1,0 +1,206 @@
+"""The packed, sharded, accumulated step against the formula on separate sequences."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import plain
+from cegrpo.credit import grpo
+from cegrpo.credit.groups import Group
+from cegrpo.sampling.requests import Completion, Request
+from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.tokens import Decoding
+from cegrpo.training import losses
+from cegrpo.training.packing import Shape, pack
+from cegrpo.training.step import AdamW, Objective, Trainer
+from cegrpo.trees import Branch, Tree
+from flaxvlm.layers import cast, shardings
+from flaxvlm.sharding import make_mesh
+
+RL = Objective(temperature=0.7, clip=(0.2, 0.28))
+REWARDS = [[1.3, 0.3, -1, 0.3], [0.3, 0.3, 0.3, 0.3], [1.3, 1.3, 1.3, 0.2], [0.0, 1.0, 0.5, 0.5]]
+SHAPE = Shape(rows=2, length=192, image_tokens=32)
+
+
+@pytest.fixture(scope="module")
+def groups(world):
+    """Ordinary and prefix groups, of uneven lengths. One ties, and one has branches with no advantage."""
+    rng = np.random.default_rng(0)
+    trunks = [*world.trunks, world.trunks[0].extend(rng.integers(0, 256, 11, np.int32))]
+    lengths = [(1, 30, 7, 19), (5, 5, 9, 2), (25, 3, 14, 8), (12, 22, 4, 6)]
+    return [
+        Group(None, [Completion(trunk, rng.integers(0, 256, n, np.int32), np.zeros(n), None, False) for n in ns], [], [], rs)
+        for trunk, ns, rs in zip(trunks, lengths, REWARDS, strict=True)
+    ]
+
+
+@jax.jit
+@jax.value_and_grad
+def sequence_term(policy, old_policy, row, generated, advantage, allowed):
+    """The sum over one response's tokens of min(rho * A, clip(rho) * A)."""
+    new, old = (
+        plain.distributions(weights, row, allowed, 0.7)[jnp.arange(plain.LENGTH), jnp.roll(row.ids[0], -1)]
+        for weights in (policy, old_policy)
+    )
+    ratio = jnp.exp(new - old)
+    return jnp.where(generated, jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.28) * advantage), 0).sum()
+
+
+def formula(world, groups, policy):
+    """-J and its gradient, from G separate sequences in each group."""
+    total = None
+    for group in groups:
+        rewards, tokens = np.array(group.rewards), sum(len(c.ids) for c in group.completions)
+        for completion, advantage in zip(group.completions, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
+            place = np.arange(plain.LENGTH) - len(completion.trunk) + 1
+            row, generated = plain.sequence(completion.trunk, completion.ids), (place >= 0) & (place < len(completion.ids))
+            term = jax.device_get(sequence_term(policy, world.policy, row, generated, advantage, world.allowed))
+            term = jax.tree.map(lambda x, scale=-1 / tokens / len(groups): x * scale, term)
+            total = term if total is None else jax.tree.map(np.add, total, term)
+    return total
+
+
+@pytest.fixture(scope="module")
+def expected(world, groups):
+    return formula(world, groups, world.policy)
+
+
+def trainer(world, mesh=None, shape=SHAPE, **options):
+    return Trainer(mesh or plain.one_device(), [shape], world.allowed, **options)
+
+
+def gradients(instance, policy, trees, objective=RL, old=None):
+    policy = jax.device_put(policy, shardings(policy, instance.mesh))
+    return instance.gradients(policy, list(pack(trees, instance.shapes)), objective, old)
+
+
+def assert_close(sums, expected):
+    np.testing.assert_allclose(sums.loss, expected[0], atol=1e-6)
+    for (path, got), want in zip(jax.tree.leaves_with_path(sums.gradients), jax.tree.leaves(expected[1]), strict=True):
+        assert np.abs(want).max() > 0, path
+        np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max(), err_msg=str(path))
+
+
+def fresh(instance, world, dtype=jnp.float32):
+    policy = jax.tree.map(jnp.copy, cast(world.policy, dtype))
+    return instance.start(jax.device_put(policy, shardings(policy, instance.mesh)))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "shape", "micro_batches"),
+    [
+        ((1, 1, 1), SHAPE, 1),
+        ((1, 1, 1), Shape(1, 80, 16), 5),  # Trees are split, and their trunks repeated.
+        ((1, 2, 2), SHAPE, 1),
+        ((2, 2, 1), Shape(4, 80, 16), 2),
+    ],
+)
+def test_packed_trees_give_the_formulas_loss_and_gradient(world, groups, expected, mesh, shape, micro_batches):
+    instance = trainer(world, make_mesh(*mesh, jax.devices()[: np.prod(mesh)]), shape)
+    trees = grpo.trees(groups, 1e-6)
+    sums, logprobs = gradients(instance, world.policy, trees)
+    assert (len(trees), len(logprobs)) == (3, micro_batches)
+    assert_close(sums, expected)
+
+
+def test_keeping_tied_groups_changes_nothing(world, groups, expected):
+    tied = Tree(groups[1].completions[0].trunk, tuple(Branch(c.ids, 0.0) for c in groups[1].completions))
+    assert_close(gradients(trainer(world), world.policy, [tied, *grpo.trees(groups, 1e-6)])[0], expected)
+
+
+def test_chunked_logprobs_without_remat_change_nothing(world, groups, expected, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_PER_ROW", 32 * len(world.allowed))
+    assert_close(gradients(trainer(world, remat=False), world.policy, grpo.trees(groups, 1e-6))[0], expected)
+
+
+def test_the_clip_follows_the_formula_once_the_policy_has_moved(world, groups):
+    instance, trees = trainer(world), grpo.trees(groups, 1e-6)
+    first, old = gradients(instance, world.policy, trees)
+    moved = jax.tree.map(lambda array: array * 1.1, world.policy)
+    second, _ = gradients(instance, moved, trees, old=old)
+    assert first.clipped == 0 < second.clipped < second.tokens
+    assert_close(second, formula(world, groups, moved))
+
+
+@pytest.mark.parametrize("shape", [SHAPE, Shape(1, 80, 16)])
+def test_a_deep_tree_equals_its_paths(world, shape):
+    a, b, c, d, e = np.split(np.random.default_rng(1).integers(0, 256, 60, np.int32), [6, 14, 30, 48])
+    trunk, instance = world.trunks[0], trainer(world, shape=shape)
+    fork = Branch(b, -2.0, branches=(Branch(c, 0.5), Branch(d, 3.0)))
+    deep = Tree(trunk, (Branch(a, 1.0, branches=(fork, Branch(e, 1.5))),))
+    paths = [((), a, 1.0), (a, b, -2.0), ((*a, *b), c, 0.5), ((*a, *b), d, 3.0), (a, e, 1.5)]
+    flat = [Tree(trunk.extend(np.array(before, np.int32)), (Branch(ids, weight),)) for before, ids, weight in paths]
+    (got, _), (want, _) = (gradients(instance, world.policy, trees) for trees in ([deep], flat))
+    assert got.tokens == 60
+    assert_close(got, (want.loss, want.gradients))
+
+
+def test_sampled_logprobs_equal_the_trainers_and_the_gap_is_measured(world):
+    trunks = [*world.trunks, world.trunks[1].extend(np.arange(9, dtype=np.int32))]
+    sampler = Sampler(world.policy, world.tokenizer, Capacity(slots=4, chunk=8, prefill_tokens=128), jnp.float32)
+    sampled = sampler.sample([Request(trunk, 2, (1,)) for trunk in trunks], Decoding(40, 0.7, top_k=20, top_p=0.8))
+    for shift in (0, 0.25):
+        trees = [Tree(group[0].trunk, tuple(Branch(c.ids, 1, c.logprobs + shift) for c in group)) for group in sampled]
+        sums, _ = gradients(trainer(world), world.policy, trees)
+        assert sums.gap_max == pytest.approx(shift, abs=1e-4)
+
+
+@pytest.mark.parametrize("junk", [200, -200, -np.inf, np.nan])
+def test_junk_in_masked_places_leaves_the_gradient_alone(world, groups, expected, junk):
+    instance, trees = trainer(world), grpo.trees(groups, 1e-6)
+    (batch,), (old,) = pack(trees, instance.shapes), gradients(instance, world.policy, trees)[1]
+    old = jax.device_put(np.where(batch.weights != 0, old, junk).astype(np.float32), old.sharding)
+    assert_close(gradients(instance, world.policy, trees, old=[old])[0], expected)
+
+
+def test_the_update_is_clipped_adamw(world, groups):
+    settings = AdamW(b1=0.8, b2=0.9, epsilon=1e-4, weight_decay=0.1, max_grad_norm=0.05)
+    instance, trees = trainer(world, optimizer=settings), grpo.trees(groups, 1e-6)
+    weights, structure = jax.tree.flatten(world.policy)
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(world.policy)]
+    decays = ["norm" not in path and "bias" not in path for path in paths]
+    reference = optax.chain(optax.clip_by_global_norm(0.05), optax.adamw(1e-3, 0.8, 0.9, 1e-4, weight_decay=0.1, mask=decays))
+    state, reference_state = fresh(instance, world), reference.init(weights)
+    for _ in range(2):
+        sums, _ = gradients(instance, jax.tree.unflatten(structure, weights), trees)
+        updates, reference_state = jax.jit(reference.update)(jax.tree.leaves(sums.gradients), reference_state, weights)
+        weights = jax.jit(optax.apply_updates)(weights, updates)
+        state, metrics = instance.step(state, trees, RL, 1e-3)
+        assert metrics["grad_norm"] > 0.05
+    for got, want in zip(jax.tree.leaves(state.policy), weights, strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-6)
+
+
+def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
+    instance, trees = trainer(world), grpo.trees(groups, 1e-6)
+    state, metrics = instance.step(fresh(instance, world), trees, RL, 1e-3, updates=2)
+    assert metrics["updates"] == state.adam.count == 2
+    before = jax.tree.map(np.array, state)
+    poisoned = Tree(trees[0].trunk, (dataclasses.replace(trees[0].branches[0], weight=np.inf),))
+    for batch in (grpo.trees(groups[1:2], 1e-6), [poisoned]):
+        state, metrics = instance.step(state, batch, RL, 1e-3)
+        assert metrics["updates"] == 0
+        jax.tree.map(np.testing.assert_array_equal, state, before)
+
+
+def test_bfloat16_training_on_a_mesh_keeps_sharded_float32_state_and_small_steps(world, groups):
+    instance = trainer(world, make_mesh(1, 2, 2), dtype=jnp.bfloat16)
+    state, _ = instance.step(fresh(instance, world, jnp.bfloat16), grpo.trees(groups, 1e-6), RL, 1e-6)
+    for array in jax.tree.leaves((state.policy, state.adam.mu, state.adam.nu)):
+        assert array.dtype == jnp.float32
+        assert array.size < 1000 or array.addressable_shards[0].data.size == array.size // 4
+    start = cast(cast(world.policy, jnp.bfloat16), jnp.float32)
+    for got, was in zip(jax.tree.leaves(state.policy), jax.tree.leaves(start), strict=True):
+        assert 5e-7 < np.abs(np.asarray(got) - np.asarray(was)).max() < 2e-6
+
+
+def test_packing_takes_the_shape_with_least_padding_and_never_cuts(world, groups):
+    trees = grpo.trees(groups, 1e-6)
+    (batch,) = pack(trees, [Shape(2, 1024, 64), SHAPE, Shape(2, 64, 16)])
+    assert batch.at.shape == (2, 192)
+    with pytest.raises(ValueError, match="No row holds"):
+        list(pack(trees, [Shape(2, 64, 16)]))
