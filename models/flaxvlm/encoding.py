@@ -31,7 +31,7 @@ def encode_images(
     for index, count in enumerate(counts):
         by_length[bucket(count, 64)].append(index)
 
-    features = {}
+    features: dict[int, np.ndarray] = {}
     for length, indices in by_length.items():
         rows = max(PATCHES_PER_DEVICE // length, 1) * shard_count(mesh, "batch")
         sharding = NamedSharding(mesh, partition(mesh, (rows,), ("batch",)))

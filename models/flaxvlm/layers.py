@@ -85,5 +85,7 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.epsilon, algorithm="stable")
+        wide = x.astype(jnp.float32)
+        wide -= wide.mean(-1, keepdims=True)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
         return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)

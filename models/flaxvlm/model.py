@@ -9,15 +9,18 @@ from jaxtyping import Array, Float, Int
 from flaxvlm.attention import attention
 from flaxvlm.decoder import Decoder, KeysValues
 
+# Filled on the host and read on the device. No one static type allows both uses.
+AnyArray = Any
+
 
 class Inputs(NamedTuple):
     """Rows of trees packed depth-first. A plain sequence is a tree whose `end` is its length throughout."""
 
-    ids: Int[Array, "batch length"]
-    positions: Int[Array, "batch length axes"]
-    end: Int[Array, "batch length"]  # One past the last token that sees this one.
-    image_slots: Int[Array, "batch length"]  # The row of `features` that stands here, or -1 for text.
-    features: Float[Array, "batch image_tokens streams feature_width"]
+    ids: Int[AnyArray, "batch length"]
+    positions: Int[AnyArray, "batch length axes"]
+    end: Int[AnyArray, "batch length"]  # One past the last token that sees this one.
+    image_slots: Int[AnyArray, "batch length"]  # The row of `features` that stands here, or -1 for text.
+    features: Float[AnyArray, "batch image_tokens streams feature_width"]
 
 
 class LanguageModel(nnx.Module):
@@ -33,7 +36,10 @@ class LanguageModel(nnx.Module):
 
     def __call__(self, inputs: Inputs, remat: bool = False) -> tuple[Float[Array, "batch length width"], KeysValues]:
         text = self.decoder.embed(inputs.ids)
-        streams = self.connector(inputs.features.astype(text.dtype))
+        features = inputs.features.astype(text.dtype)
+        if not features.shape[1]:  # A gather needs a row to read, even if no token uses it.
+            features = jnp.zeros((len(features), 1, *features.shape[2:]), text.dtype)
+        streams = self.connector(features)
         is_image = inputs.image_slots[..., None] >= 0
 
         def spread(stream: Array | int) -> Array:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -39,14 +40,14 @@ def load(source: Source, mesh: Mesh | None = None, dtype: DTypeLike = jnp.float3
     Each device's shard is read from the files by itself, so the host never holds the whole model. A tensor that is
     missing, left over or of the wrong shape is a ValueError.
     """
-    family, config = _family(_folder(source, SIDE_FILES))  # Refuses an unsupported model before its weights download.
+    family, config = _family(_folder(source, SIDE_FILES))
+    model = family.build(config)  # Refuses an unsupported model before its weights download.
     folder = _folder(source, [*SIDE_FILES, "*.safetensors"])
     mesh = mesh or make_mesh()
-    model = family.build(config)
     with _open_tensors(folder) as tensors:
         if model.language.decoder.config.tied:
-            tensors.pop(family.tensor_name("language.decoder.lm_head.weight"), None)  # Some tools save the copy.
-        _check_tensors(folder, tensors, {name: shape for name, shape, *_ in _tensors(family, model)})
+            _drop_copied_head(folder, family, tensors)
+        _check_tensors(folder, tensors, _shapes(family, model))
 
         def read(path: str, param: nnx.Param) -> jax.Array:
             name = family.tensor_name(path)
@@ -77,6 +78,8 @@ def export(model: Model, processor: Processor, destination: Source, dtype: DType
     if destination.exists() and any(destination.iterdir()):
         raise FileExistsError(f"{destination} is not empty: export to a new folder")
     family, config = _family(processor.folder)
+    if _shapes(family, model) != _shapes(family, family.build(config)):
+        raise ValueError(f"The processor's config.json, in {processor.folder}, describes another model")
     for section in (config, config["text_config"], config["vision_config"]):
         section.update({key: jnp.dtype(dtype).name for key in ("dtype", "torch_dtype") if key in section})
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +101,7 @@ def _folder(source: Source, patterns: list[str]) -> Path:
     if path.is_dir():
         return path
     # Only what looks like "owner/name", and like no path here, may reach the network.
-    if not isinstance(source, str) or len(path.parts) != 2 or source.startswith((".", "/")) or path.parent.exists():
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.parent.exists():
         raise FileNotFoundError(f"There is no model folder {path}")
     try:
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
@@ -125,13 +128,17 @@ def _tensors(family: ModuleType, model: Model) -> Iterator[tuple[str, tuple[int,
             yield name, param.shape, param, None
 
 
+def _shapes(family: ModuleType, model: Model) -> dict[str, tuple[int, ...]]:
+    return {name: shape for name, shape, *_ in _tensors(family, model)}
+
+
 @contextlib.contextmanager
 def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
     """Lazy slices of all tensors, by name."""
     files = {"model.safetensors"}
     if (folder / INDEX).exists():
         files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    tensors = {}
+    tensors: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         for file in sorted(files):
             try:
@@ -140,6 +147,13 @@ def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
                 raise ValueError(f"{folder / file} is damaged or incomplete: {error}") from error
             tensors |= {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
         yield tensors
+
+
+def _drop_copied_head(folder: Path, family: ModuleType, tensors: dict[str, Any]) -> None:
+    """Some tools save a tied head as well. One row tells such a copy from a head that was trained apart."""
+    head, table = (family.tensor_name(f"language.decoder.{name}.weight") for name in ("lm_head", "embed_tokens"))
+    if head in tensors and table in tensors and not np.array_equal(tensors.pop(head)[:1], tensors[table][:1]):
+        raise ValueError(f"{head} in {folder} differs from the embeddings: set tie_word_embeddings to false")
 
 
 def _check_tensors(folder: Path, found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:
@@ -163,7 +177,7 @@ def _write_tensors(folder: Path, family: ModuleType, model: Model, dtype: np.dty
             files.append([])
         files[-1].append((name, param, layer))
         total += int(np.prod(shape)) * dtype.itemsize
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, entries in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         arrays = {
@@ -171,6 +185,7 @@ def _write_tensors(folder: Path, family: ModuleType, model: Model, dtype: np.dty
             for name, param, layer in entries
         }
         safetensors.numpy.save_file(arrays, folder / file, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors makes files that only their owner reads.
         weight_map |= dict.fromkeys(arrays, file)
     if len(files) > 1:
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

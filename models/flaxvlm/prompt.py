@@ -40,11 +40,22 @@ class Processor(Protocol):
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """The image as a person sees it: upright, in 8-bit RGB, with white behind what is transparent."""
-    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # Cameras save stills as MPO, with a preview.
+    if _is_animated(image):
         raise ValueError("Video and animated images are not supported: pass one still image")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip 16 bits at 255.
+    if image.mode.startswith("I;16") or (
+        image.mode == "I" and np.asarray(image).max() > 255
+    ):  # Pillow would clip at 255.
+        grey = np.asarray(image)
+        grey = np.where(grey == image.info.get("transparency", -1), 255, grey >> 8)
+        image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _is_animated(image: Image.Image) -> bool:
+    try:
+        return getattr(image, "is_animated", False) and image.format != "MPO"  # MPO is a photo with its preview.
+    except ValueError:  # A GIF looks for more frames in its file. Once that is closed, the loaded frame is all it has.
+        return False

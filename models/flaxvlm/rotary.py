@@ -27,7 +27,7 @@ class Rotary:
 
     def at(self, positions: Int[Array, "... axes"]) -> Rotation:
         # Elementwise, because a TPU's default matmul would round the angles to bfloat16.
-        angles = positions[..., None, np.array(self.axes)].astype(jnp.float32) * np.float32(self.frequencies)
+        angles = positions[..., None, np.array(self.axes)].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return Rotation(jnp.cos(angles), jnp.sin(angles))
 
 

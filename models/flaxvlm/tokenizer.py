@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -34,6 +35,10 @@ class Tokenizer:
         self.allowed: Bool[np.ndarray, " vocab"] = np.arange(vocab_size) < len(self._tokenizer)
         self.allowed[list(vision_ids)] = False
 
+    def ban(self, token: str) -> None:
+        """Takes an added token out of `allowed`, if the tokenizer has it."""
+        self.allowed[[index for index, added in self._added.items() if added.content == token]] = False
+
     def encode(self, text: str) -> Int[np.ndarray, " length"]:
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
 
@@ -58,7 +63,7 @@ class Tokenizer:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
     def _template(self, has_image: bool) -> list[str]:
-        content = [{"type": "image"}] * has_image + [{"type": "text", "text": _TEXT}]
+        content: Any = [{"type": "image"}] * has_image + [{"type": "text", "text": _TEXT}]
         turn = self._tokenizer.apply_chat_template(
             [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
         )

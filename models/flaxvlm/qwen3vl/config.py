@@ -29,6 +29,8 @@ def decoder_config(config: dict[str, Any]) -> DecoderConfig:
     _require(text, "hidden_act", "silu")
     _require(text, "attention_bias", False)
     _require(rope, "rope_type", "default")
+    if rope.get("type") != "mrope":  # The older name of rope_type, under which "mrope" means no scaling too.
+        _require(rope, "type", "default")
     _require(rope, "mrope_interleaved", True)
     if rope["rope_theta"] is None:
         raise ValueError("config.json states no rope_theta, and versions of transformers differ on its default")

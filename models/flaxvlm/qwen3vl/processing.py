@@ -21,6 +21,8 @@ class Processor:
     """Makes prompts. `max_image_tokens` replaces the checkpoint's own limit on an image's size."""
 
     def __init__(self, folder: Path, config: dict[str, Any], max_image_tokens: int | None = None) -> None:
+        if max_image_tokens is not None and max_image_tokens < 0:
+            raise ValueError(f"max_image_tokens cannot be negative, but is {max_image_tokens}")
         self.folder = folder
         self._vision = vision_config(config)
         self._image_id = config["image_token_id"]
@@ -28,24 +30,26 @@ class Processor:
 
         names = ("preprocessor_config.json", "processor_config.json", "generation_config.json")
         self._files = {name: json.loads((folder / name).read_bytes()) for name in names if (folder / name).exists()}
-        settings = self._files.get(names[1], {}).get("image_processor") or self._files.get(names[0])
-        if not settings:
+        copies = list(filter(None, [self._files.get(names[1], {}).get("image_processor"), self._files.get(names[0])]))
+        if not copies:
             raise FileNotFoundError(f"{folder} has no {names[0]}")
-        self._mean, self._std = np.float32(settings["image_mean"]), np.float32(settings["image_std"])
+        settings = copies[0]
+        self._mean, self._std = (np.array(settings[key], np.float32) for key in ("image_mean", "image_std"))
         size = settings.get("size") or {}  # Despite their names, these edges are areas.
         self._max_pixels = settings.get("max_pixels") or size["longest_edge"]
         if max_image_tokens:
             self._max_pixels = max_image_tokens * self._token_side**2
         self._min_pixels = min(settings.get("min_pixels") or size["shortest_edge"], self._max_pixels)
-        settings["size"] = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
-        for key, value in (("min_pixels", self._min_pixels), ("max_pixels", self._max_pixels)):
-            if key in settings:
-                settings[key] = value
+        limits = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
+        for copy in copies:
+            copy["size"] = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
+            copy.update({key: value for key, value in limits.items() if key in copy})
 
-        stop_ids = np.ravel(self._files.pop(names[2], {}).get("eos_token_id") or []).tolist()
+        stop = self._files.pop(names[2], {}).get("eos_token_id")
+        stop_ids = [stop] if isinstance(stop, int) else stop or []
         vision_ids = [config[f"{name}_token_id"] for name in ("image", "video", "vision_start", "vision_end")]
-        vision_pad = self._image_id - 1  # The config does not name <|vision_pad|>.
-        self.tokenizer = Tokenizer(folder, config["text_config"]["vocab_size"], stop_ids, [*vision_ids, vision_pad])
+        self.tokenizer = Tokenizer(folder, config["text_config"]["vocab_size"], stop_ids, vision_ids)
+        self.tokenizer.ban("<|vision_pad|>")  # The config does not give its id.
 
     def changed_files(self) -> dict[str, Any]:
         return self._files
@@ -57,7 +61,7 @@ class Processor:
         image = to_rgb(image)
         height, width = fit_size(image.height, image.width, self._token_side, self._min_pixels, self._max_pixels)
         rows, columns = height // self._token_side, width // self._token_side
-        (start,) = np.flatnonzero(ids == self._image_id)
+        (start,) = np.flatnonzero(ids == self._image_id).tolist()
         return Prompt(
             ids=np.insert(ids, start, [self._image_id] * (rows * columns - 1)),
             positions=positions(start, rows, columns, len(ids) - start - 1),
