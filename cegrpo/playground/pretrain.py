@@ -88,7 +88,8 @@ def _optimizer(model: Model, steps: int) -> optax.GradientTransformation:
             return None
         return optax.contrib.MuonDimensionNumbers(tuple(range(1 + param.stacked, len(param.shape))), int(param.stacked))
 
-    numbers = jax.tree.structure(model).flatten_up_to(map_weights(dimensions, model))
+    structure: Any = jax.tree.structure(model)
+    numbers = structure.flatten_up_to(map_weights(dimensions, model))
     schedule = optax.schedules.linear_onecycle_schedule(steps, LEARNING_RATE, 0.02, 0.98, final_div_factor=10)
     muon = optax.contrib.muon(schedule, weight_decay=0.05, consistent_rms=0.2, muon_weight_dimension_numbers=numbers)
     return optax.chain(optax.clip_by_global_norm(1.0), muon)
@@ -100,7 +101,7 @@ def _batches(phase: Phase, processor: Processor, rng: np.random.Generator) -> It
         trees = []
         for _ in range(400):
             lesson = lessons.draw_lesson(phase.mix, rng)
-            prompt = processor.prompt(lesson.request, lesson.puzzle and diagrams.draw(lesson.puzzle, rng))
+            prompt = processor.prompt(lesson.request, diagrams.draw(lesson.puzzle, rng) if lesson.puzzle else None)
             pixels = np.zeros((0, 1536), np.float32) if prompt.patches is None else prompt.patches.values
             trunk = Trunk(prompt.ids, prompt.positions, prompt.image_at, pixels.reshape(-1, 4, 1536))
             trees.append(Tree(trunk, (Branch(processor.tokenizer.encode_response(lesson.reply), 1.0),)))

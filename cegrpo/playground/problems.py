@@ -12,7 +12,7 @@ from cegrpo.playground.puzzles import SPLITS, Puzzle, puzzles_by_kind
 
 
 def problems(split: str, count: int | None = None) -> list[Problem]:
-    """The first `count` of a split. Kinds of puzzle take turns, so a small count has them all. Only `sft` has traces."""
+    """The first `count` of a split. Kinds of puzzle take turns, so a few problems have them all."""
     if split not in SPLITS:
         raise DataError(f"The playground has no split {split!r}, only {', '.join(dict.fromkeys(SPLITS))}")
     kinds = [sorted(kind, key=_number) for kind in puzzles_by_kind(split)]

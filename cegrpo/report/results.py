@@ -27,7 +27,7 @@ def write(folder: RunFolder) -> str:
 
 def table(summary: dict[str, Row], metrics: Sequence[Row]) -> str:
     """Markdown. Test rows are greedy; the last two describe sampled groups on the RL pool."""
-    rows = [
+    rows: list[list[Any]] = [
         [NAMES[name], entry["problems"], entry["accuracy"], entry["valid"], entry["reward"], None]
         for name in NAMES
         if (entry := summary.get(name))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from flaxvlm.model import AnyArray
 from flaxvlm.sharding import constrain
 
 
@@ -20,10 +21,10 @@ class Cache(NamedTuple):
 class Table(NamedTuple):
     """Which slots read which trunks."""
 
-    lengths: Int[Array, " trunks"]  # 0 for a free row.
-    readers: Int[Array, "trunks branches"]  # The slot of each of a trunk's branches; any slot for one not running.
-    trunk: Int[Array, " slots"]
-    branch: Int[Array, " slots"]
+    lengths: Int[AnyArray, " trunks"]  # 0 for a free row.
+    readers: Int[AnyArray, "trunks branches"]  # The slot of each of a trunk's branches; any slot for one not running.
+    trunk: Int[AnyArray, " slots"]
+    branch: Int[AnyArray, " slots"]
 
 
 class _Softmax(NamedTuple):

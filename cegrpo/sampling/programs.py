@@ -9,26 +9,26 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from cegrpo.sampling.cache import Cache, Table, attend, block_size, split_heads
 from cegrpo.sampling.tokens import Decoding, choose
-from flaxvlm.model import Inputs, LanguageModel
+from flaxvlm.model import AnyArray, Inputs, LanguageModel
 
 
 class Slots(NamedTuple):
     """Where each slot's branch stands."""
 
-    token: Int[Array, " slots"]  # The next input.
-    position: Int[Array, "slots axes"]  # Its position, which after an image is less than its index.
-    count: Int[Array, " slots"]  # Tokens generated, and so the suffix's length.
-    limit: Int[Array, " slots"]
-    live: Bool[Array, " slots"]
-    key: UInt32[Array, "slots 2"]
+    token: Int[AnyArray, " slots"]  # The next input.
+    position: Int[AnyArray, "slots axes"]  # Its position, which after an image is less than its index.
+    generated: Int[AnyArray, " slots"]  # Also the length of its suffix.
+    limit: Int[AnyArray, " slots"]
+    live: Bool[AnyArray, " slots"]
+    key: UInt32[AnyArray, "slots 2"]
 
 
 class Chunk(NamedTuple):
-    """A slot's part of this is as long as its count grew."""
+    """A slot's part of this is as long as the number of tokens that it generated meanwhile."""
 
-    ids: Int[Array, "steps slots"]
-    logprobs: Float[Array, "steps slots"]
-    entropies: Float[Array, "steps slots"]
+    ids: Int[AnyArray, "steps slots"]
+    logprobs: Float[AnyArray, "steps slots"]
+    entropies: Float[AnyArray, "steps slots"]
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "capacity"))
@@ -86,22 +86,22 @@ def decode(
 
     def advance(state: tuple[Array, Cache, Slots, Chunk]) -> tuple[Array, Cache, Slots, Chunk]:
         step, suffixes, slots, chunk = state
-        lengths = jnp.where(slots.live, slots.count, 0)
+        lengths = jnp.where(slots.live, slots.generated, 0)
         read = functools.partial(attend, trunks=trunks, table=table, suffixes=suffixes, suffix_lengths=lengths)
         hidden, new = decoder(decoder.embed(slots.token[:, None]), slots.position[:, None], read)
         # One write for all layers, after the scan, so that the scan only reads the cache and XLA never copies it.
-        at = jnp.where(slots.live, slots.count, suffixes.keys.shape[3])
+        at = jnp.where(slots.live, slots.generated, suffixes.keys.shape[3])
         suffixes = Cache(
             *(
                 cache.at[:, everyone, :, at].set(entry[:, :, 0].swapaxes(0, 1), mode="drop", unique_indices=True)
                 for cache, entry in zip(suffixes, new, strict=True)
             )
         )
-        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.count)
+        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.generated)
         chosen = Chunk(*choose(decoder.logits(hidden)[:, 0], keys, allowed, decoding))
-        count = slots.count + slots.live
-        live = slots.live & (count < slots.limit) & ~jnp.isin(chosen.ids, stop_ids)
-        slots = slots._replace(token=chosen.ids, position=slots.position + 1, count=count, live=live)
+        generated = slots.generated + slots.live
+        live = slots.live & (generated < slots.limit) & ~jnp.isin(chosen.ids, stop_ids)
+        slots = slots._replace(token=chosen.ids, position=slots.position + 1, generated=generated, live=live)
         return step + 1, split_heads(suffixes), slots, jax.tree.map(lambda a, b: a.at[step].set(b), chunk, chosen)
 
     chunk = Chunk(*(jnp.zeros((steps, len(everyone)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))

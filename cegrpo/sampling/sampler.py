@@ -65,6 +65,8 @@ class Sampler:
         """Each request's completions. `progress` is told how many more have ended after each chunk."""
         if not requests:
             return []
+        # Short trunks first: they tend to have the most left to generate, and like lengths waste the least reading.
+        given, requests = requests, sorted(dict.fromkeys(requests), key=lambda request: len(request.trunk))
         widest = max(request.branches for request in requests)
         slots = min(self._capacity.slots, bucket(len(requests)) * widest)
         # Twice the trunks that fill the slots, since a group's last branch holds its row while its other slots refill.
@@ -89,11 +91,11 @@ class Sampler:
                     if not np.isfinite(tokens.logprobs).all():
                         raise FloatingPointError("The model's logits are not finite: its weights have diverged")
                     completion = Completion(request.trunk, *tokens, truncated=tokens.ids[-1] not in self._stop_ids)
-                    completions[ended.request, ended.branch] = completion
+                    completions[request, ended.branch] = completion
                     if request.keep:
                         self._keep(completion, trunks, ended.row, suffixes, ended.slot)
                 progress(len(finished))
-        return [[completions[i, branch] for branch in range(request.branches)] for i, request in enumerate(requests)]
+        return [[completions[request, branch] for branch in range(request.branches)] for request in given]
 
     def _keep(self, completion: Completion, trunks: Cache, row: int, suffixes: Cache, slot: int) -> None:
         length = len(completion.trunk) - 1
@@ -104,7 +106,7 @@ class Sampler:
 
     def _trunk_caches(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
         """For each request in turn, a cache and the row of it that starts with the request's trunk."""
-        kept = [request.parent and self._kept.get(request.parent) for request in requests]
+        kept = [self._kept.get(request.parent) if request.parent else None for request in requests]
         fresh = self._prefill([request for request, cache in zip(requests, kept, strict=True) if cache is None])
         return (next(fresh) if cache is None else (cache, 0) for cache in kept)
 

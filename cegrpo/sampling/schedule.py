@@ -40,7 +40,7 @@ class Schedule:
         self.slots = Slots(
             token=zeros(slots),
             position=zeros(slots, axes),
-            count=zeros(slots),
+            generated=zeros(slots),
             limit=zeros(slots),
             live=np.zeros(slots, bool),
             key=np.zeros((slots, 2), np.uint32),
@@ -68,13 +68,13 @@ class Schedule:
             table.lengths[row], table.readers[row, branch] = len(request.trunk) - 1, slot
             table.trunk[slot], table.branch[slot] = row, branch
             slots.token[slot], slots.position[slot] = request.trunk.ids[-1], request.trunk.positions[-1]
-            slots.count[slot], slots.live[slot] = 0, True
+            slots.generated[slot], slots.live[slot] = 0, True
             slots.limit[slot] = min(request.max_new_tokens or self._max_new_tokens, self._max_new_tokens)
             slots.key[slot] = np.random.SeedSequence(request.seed, spawn_key=(branch,)).generate_state(2)
 
     def advance(self, slots: Slots, chunk: Chunk) -> list[Finished]:
         """Takes in a decoded chunk, and frees the slots and rows of the branches that ended in it."""
-        grown = slots.count - self.slots.count
+        grown = slots.generated - self.slots.generated
         self.slots = Slots(*map(np.array, slots))
         finished = []
         for slot, (index, parts) in list(self._running.items()):

@@ -96,7 +96,7 @@ class Loop:
         self._seconds[f"seconds/{phase}"] = time.perf_counter() - start
 
     def record(self, step: int, state: State, metrics: Metrics) -> None:
-        """Logs a step, and validates and saves when it is time. The checkpoint comes last, as it marks the step done."""
+        """Logs a step, and validates and saves when it is time. The checkpoint comes last: it marks the step done."""
         settings, last = self.plan.settings, step == self.plan.steps
         if last or (self._validate and step % settings.validate_every == 0):
             with self.timed("validate"):

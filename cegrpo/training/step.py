@@ -45,13 +45,17 @@ class State(NamedTuple):
     adam: optax.ScaleByAdamState
 
 
-class _Sums(NamedTuple):
-    gradients: LanguageModel
+class Totals(NamedTuple):
+    """Over the tokens with a weight. The gap is between the sampler's log-probabilities and the trainer's."""
+
     loss: Array
     tokens: Array
     clipped: Array
     gap: Array
     gap_max: Array
+
+
+_Sums = tuple[LanguageModel, Totals]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Trainer:
     allowed: Bool[np.ndarray, " vocab"]
     dtype: DTypeLike = jnp.float32
     remat: bool = True
-    optimizer: AdamW = AdamW()  # noqa: RUF009
+    optimizer: AdamW = AdamW()
 
     def start(self, policy: LanguageModel) -> State:
         """A state that owns `policy`, whose arrays the first step consumes."""
@@ -87,12 +91,12 @@ class Trainer:
         batches = list(pack(trees, self.shapes))
         old_logprobs, history = None, []
         for _ in range(updates):
-            sums, logprobs = self.gradients(state.policy, batches, objective, old_logprobs)
+            gradients, totals, logprobs = self.gradients(state.policy, batches, objective, old_logprobs)
             old_logprobs = old_logprobs or logprobs
             with jax.set_mesh(self.mesh):
-                state, norms = _update(state, sums.gradients, learning_rate, self.optimizer)
-            history.append((sums._replace(gradients=None), norms))
-            del sums
+                state, norms = _update(state, gradients, learning_rate, self.optimizer)
+            history.append((totals, norms))
+            del gradients  # Before the next update's are made.
         history = jax.device_get(history)
         (first, (grad_norm, update_norm)), (last, _) = history[0], history[-1]
         metrics = {
@@ -115,8 +119,8 @@ class Trainer:
         batches: Sequence[Batch],
         objective: Objective,
         old_logprobs: Sequence[PerToken] | None = None,
-    ) -> tuple[_Sums, list[PerToken]]:
-        """The loss and its gradient over all batches, and each batch's log-probabilities.
+    ) -> tuple[LanguageModel, Totals, list[PerToken]]:
+        """The gradient and the loss over all batches, and each batch's log-probabilities.
 
         Without `old_logprobs` the old policy is the current one, and needs no pass of its own.
         """
@@ -130,7 +134,7 @@ class Trainer:
                     sums, policy, jax.device_put(batch, rows), old, self.allowed, objective, self.dtype, self.remat
                 )
                 logprobs.append(new)
-        return sums, logprobs
+        return *sums, logprobs
 
 
 def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int, max_image_tokens: int) -> list[Shape]:
@@ -163,7 +167,7 @@ def _start(policy: LanguageModel) -> State:
 @jax.jit
 def _no_sums(policy: LanguageModel) -> _Sums:
     zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-    return _Sums(_zeros(policy), loss=zero, tokens=none, clipped=none, gap=zero, gap_max=zero)
+    return _zeros(policy), Totals(loss=zero, tokens=none, clipped=none, gap=zero, gap_max=zero)
 
 
 @functools.partial(jax.jit, static_argnames=("objective", "dtype", "remat"), donate_argnames="sums")
@@ -189,15 +193,15 @@ def _accumulate(
 
     (loss, (logprobs, clipped)), gradients = jax.value_and_grad(loss_of, has_aux=True)(policy)
     gap = jnp.where(weights != 0, jnp.abs(logprobs - batch.sampled_logprobs), 0)
-    sums = _Sums(
-        gradients=_sharded(jax.tree.map(jnp.add, sums.gradients, gradients)),
-        loss=sums.loss + loss,
-        tokens=sums.tokens + (weights != 0).sum(),
-        clipped=sums.clipped + clipped.sum(),
-        gap=sums.gap + gap.sum(),
-        gap_max=jnp.maximum(sums.gap_max, gap.max()),
+    earlier, totals = sums
+    totals = Totals(
+        loss=totals.loss + loss,
+        tokens=totals.tokens + (weights != 0).sum(),
+        clipped=totals.clipped + clipped.sum(),
+        gap=totals.gap + gap.sum(),
+        gap_max=jnp.maximum(totals.gap_max, gap.max()),
     )
-    return sums, constrain(logprobs, "batch")
+    return (_sharded(optax.tree.add(earlier, gradients)), totals), constrain(logprobs, "batch")
 
 
 @functools.partial(jax.jit, static_argnames="optimizer", donate_argnames="state")

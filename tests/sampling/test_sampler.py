@@ -18,7 +18,9 @@ CAPACITY = Capacity(slots=4, chunk=8, prefill_tokens=128)
 
 
 def sampler(world, policy=None, tokenizer=None, dtype=jnp.float32, **capacity):
-    return Sampler(policy or world.policy, tokenizer or world.tokenizer, dataclasses.replace(CAPACITY, **capacity), dtype)
+    return Sampler(
+        policy or world.policy, tokenizer or world.tokenizer, dataclasses.replace(CAPACITY, **capacity), dtype
+    )
 
 
 def ragged(world):

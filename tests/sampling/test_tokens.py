@@ -21,7 +21,9 @@ def test_draws_follow_the_distribution_and_logprobs_ignore_truncation(top_k, fre
     logits[ids] = 0.6 * np.log(probs)
     keys, allowed = jax.random.split(jax.random.key(0), draws), np.isin(np.arange(512), ids)
     decoding = Decoding(1, temperature=0.6, top_k=top_k, entropy_top_k=2)
-    tokens, logprobs, entropies = jax.jit(choose, static_argnums=3)(np.tile(logits, (draws, 1)), keys, allowed, decoding)
+    tokens, logprobs, entropies = jax.jit(choose, static_argnums=3)(
+        np.tile(logits, (draws, 1)), keys, allowed, decoding
+    )
     np.testing.assert_allclose([(tokens == token).mean() for token in ids], frequencies, atol=0.025)
     np.testing.assert_allclose(np.exp(logprobs), probs[np.searchsorted(ids, tokens)], rtol=1e-5)
     np.testing.assert_allclose(entropies, -0.5 * np.log(0.5) - 0.3 * np.log(0.3), rtol=1e-5)

@@ -1,6 +1,7 @@
 """The packed, sharded, accumulated step against the formula on separate sequences."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,13 @@ def groups(world):
     trunks = [*world.trunks, world.trunks[0].extend(rng.integers(0, 256, 11, np.int32))]
     lengths = [(1, 30, 7, 19), (5, 5, 9, 2), (25, 3, 14, 8), (12, 22, 4, 6)]
     return [
-        Group(None, [Completion(trunk, rng.integers(0, 256, n, np.int32), np.zeros(n), None, False) for n in ns], [], [], rs)
+        Group(
+            None,
+            [Completion(trunk, rng.integers(0, 256, n, np.int32), np.zeros(n), None, False) for n in ns],
+            [],
+            [],
+            rs,
+        )
         for trunk, ns, rs in zip(trunks, lengths, REWARDS, strict=True)
     ]
 
@@ -55,9 +62,14 @@ def formula(world, groups, policy):
     total = None
     for group in groups:
         rewards, tokens = np.array(group.rewards), sum(len(c.ids) for c in group.completions)
-        for completion, advantage in zip(group.completions, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
+        for completion, advantage in zip(
+            group.completions, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True
+        ):
             place = np.arange(plain.LENGTH) - len(completion.trunk) + 1
-            row, generated = plain.sequence(completion.trunk, completion.ids), (place >= 0) & (place < len(completion.ids))
+            row, generated = (
+                plain.sequence(completion.trunk, completion.ids),
+                (place >= 0) & (place < len(completion.ids)),
+            )
             term = jax.device_get(sequence_term(policy, world.policy, row, generated, advantage, world.allowed))
             term = jax.tree.map(lambda x, scale=-1 / tokens / len(groups): x * scale, term)
             total = term if total is None else jax.tree.map(np.add, total, term)
@@ -75,7 +87,8 @@ def trainer(world, mesh=None, shape=SHAPE, **options):
 
 def gradients(instance, policy, trees, objective=RL, old=None):
     policy = jax.device_put(policy, shardings(policy, instance.mesh))
-    return instance.gradients(policy, list(pack(trees, instance.shapes)), objective, old)
+    summed, totals, logprobs = instance.gradients(policy, list(pack(trees, instance.shapes)), objective, old)
+    return types.SimpleNamespace(gradients=summed, **totals._asdict()), logprobs
 
 
 def assert_close(sums, expected):
@@ -163,7 +176,9 @@ def test_the_update_is_clipped_adamw(world, groups):
     weights, structure = jax.tree.flatten(world.policy)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(world.policy)]
     decays = ["norm" not in path and "bias" not in path for path in paths]
-    reference = optax.chain(optax.clip_by_global_norm(0.05), optax.adamw(1e-3, 0.8, 0.9, 1e-4, weight_decay=0.1, mask=decays))
+    reference = optax.chain(
+        optax.clip_by_global_norm(0.05), optax.adamw(1e-3, 0.8, 0.9, 1e-4, weight_decay=0.1, mask=decays)
+    )
     state, reference_state = fresh(instance, world), reference.init(weights)
     for _ in range(2):
         sums, _ = gradients(instance, jax.tree.unflatten(structure, weights), trees)

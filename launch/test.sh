@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Installs cegrpo and runs the tests. Further arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+cd "$ROOT"
+exec pytest --numprocesses=2 --dist=loadfile "$@"

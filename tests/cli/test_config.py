@@ -1,0 +1,112 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import cegrpo
+from cegrpo.cli.main import main
+from cegrpo.config.checks import check, check_resume
+from cegrpo.config.defaults import defaults
+from cegrpo.config.loading import ConfigError, apply_flags, flatten, from_dict, presets
+from cegrpo.training.loop import Plan
+
+
+def changed(*flags):
+    return apply_flags(cegrpo.load_config("smoke"), [f"--config.{flag}" for flag in flags])
+
+
+@pytest.mark.parametrize("name", presets())
+def test_presets_are_valid_and_survive_json(name):
+    config = apply_flags(cegrpo.load_config(name), ["--config.data.root=somewhere"])
+    check(config)
+    assert from_dict(json.loads(json.dumps(config.to_dict()))) == config
+
+
+def test_the_paper_preset_takes_the_papers_steps():
+    config = cegrpo.load_config("paper")
+    assert Plan.of(range(2 * 11450), config.rl, 0).steps == 358
+    assert Plan.of(range(18302), config.sft, 0).steps == 858
+
+
+def test_flags_set_values_of_each_type():
+    config = changed("rl.steps=7", "rl.top_p=1", "train.row_lengths=(384,512)", "train.remat", "prompt.instruction=")
+    assert (config.rl.steps, config.rl.top_p, config.train.row_lengths) == (7, 1.0, (384, 512))
+    assert (config.train.remat, config.prompt.instruction) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.rl.stpes=3", "no config key rl.stpes. Did you mean rl.steps"),
+        ("--config.rl.steps=many", "rl.steps"),
+        ("--config.rl.steps=-1", "rl.steps must be 0 or more"),
+        ("--config.rl.temperature=0", "rl.temperature must be above 0"),
+        ("--config.sft.learning_rate=nan", "sft.learning_rate must be above 0"),
+        ("--config.rl.group_size=1", "rl.group_size must be 2 or more"),
+        ("--config.harvest.selector=best", "one of paper, random, entropy, structure"),
+        ("--config.response.max_tokens=4096", "train.row_lengths ends at"),
+        ("--config.reward.leak=-1", "reward.leak must not be negative"),
+        ("--config.reward.function=nowhere.py:f", "reward.function"),
+        ("--config.mesh.tensor=3", "does not fit 4 device"),
+        ("--config.model.source=./missing", "no model folder"),
+        ("--config.data.test=missing.jsonl", "missing.jsonl does not exist"),
+        ("--config=paper", "data.root must name"),
+        ("--config=quikstart", "neither a Python file nor one of the presets"),
+        ("--steps=3", "steps"),
+        ("rl.steps=3", "Unexpected argument"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(flag, message, tmp_path, capsys):
+    assert main(["run", "--config=smoke", f"--workdir={tmp_path / 'run'}", flag]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    assert main(["run", "--config=smoke", f"--workdir={tmp_path}"]) == 1
+    assert "is no run's folder" in capsys.readouterr().err
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_config_file_builds_on_a_preset_and_takes_an_argument(tmp_path):
+    file = tmp_path / "mine.py"
+    lines = ["import cegrpo", "def get_config(steps):", " c = cegrpo.load_config('smoke')", " c.rl.steps = int(steps)"]
+    file.write_text("\n".join([*lines, " return c"]))
+    assert cegrpo.load_config(f"{file}:9") == changed("rl.steps=9")
+
+
+@pytest.mark.parametrize("body", ["return {'rl': {'stpes': 1}}", "cegrpo.load_config('smoke').rl.stpes = 1"])
+def test_a_misspelt_key_in_a_file_is_refused(body, tmp_path):
+    (tmp_path / "mine.py").write_text(f"import cegrpo\ndef get_config(): {body}")
+    with pytest.raises(ConfigError, match="stpes"):
+        cegrpo.load_config(str(tmp_path / "mine.py"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "begun", "allowed"),
+    [
+        ("rl.learning_rate=1", ["base", "sft", "harvest"], True),
+        ("rl.learning_rate=1", ["base", "sft", "harvest", "rl"], False),
+        ("rl.temperature=0.1", ["base", "sft", "harvest"], False),
+        ("rl.steps=999", ["sft", "rl"], True),
+        ("rl.steps=1", ["sft", "rl"], False),
+        ("sft.steps=999", ["sft"], True),
+        ("sft.steps=999", ["sft", "harvest"], False),
+        ("seed=5", ["sft"], False),
+        ("seed=5", [], True),
+        ("sampler.slots=3", ["sft", "rl"], True),
+    ],
+)
+def test_only_what_no_begun_stage_rests_on_may_change(flag, begun, allowed):
+    if allowed:
+        check_resume(changed(), changed(flag), begun)
+    else:
+        with pytest.raises(ConfigError, match=flag.partition("=")[0]):
+            check_resume(changed(), changed(flag), begun)
+
+
+def test_the_docs_name_every_key():
+    named = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs" / "configs.md").read_text("utf-8")))
+    assert [key for key in flatten(defaults()) if not {key, key.rpartition(".")[2]} & named] == []

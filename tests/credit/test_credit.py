@@ -1,0 +1,104 @@
+import collections
+
+import numpy as np
+import pytest
+
+from cegrpo.credit import grpo, prefixes, selectors
+from cegrpo.credit.groups import Group
+from cegrpo.credit.prefixes import Prefix, Response
+from cegrpo.credit.selectors import SELECTORS, Selection
+from cegrpo.data.problem import DataError, Problem
+from cegrpo.protocol.spans import Span
+from cegrpo.sampling.requests import Completion
+
+KINDS = ["auxiliary", "think", "reference", "think", "coordinate"]
+
+
+def group(rewards, lengths):
+    return Group(None, [Completion(None, np.zeros(n, int), None, None, False) for n in lengths], [], [], rewards)
+
+
+def select(name, scores, kinds=KINDS, explore=0.0, seed=0):
+    return SELECTORS[name](kinds, np.array(scores), np.random.default_rng(seed), Selection(explore=explore))
+
+
+def test_advantages_use_the_population_deviation():
+    np.testing.assert_allclose(grpo.advantages([1.3, 0.3, 0.3, 0.3], 1e-6), np.array([3, -1, -1, -1]) / 3**0.5, 1e-5)
+
+
+@pytest.mark.parametrize("rewards", [[0.3] * 4, [1.3] * 7, [0.1 + 0.2, 0.3], [0.35, 0.35 + 9e-7]])
+def test_rounding_noise_is_a_tie(rewards):
+    assert not grpo.advantages(rewards, 1e-6).any()
+
+
+def test_the_tolerance_is_the_floor_on_what_counts():
+    assert grpo.advantages([1.3, 1.3, 1.3, 1.299], 1e-6)[-1] == pytest.approx(-1.728, abs=1e-3)
+    assert not grpo.advantages([1.3, 1.3, 1.3, 1.299], 0.01).any()
+
+
+def test_weights_are_per_group_and_tied_groups_count_in_the_mean():
+    trees = grpo.trees([group([1, 0], [5, 500]), group([1, 1], [9, 9]), group([10, 12], [1, 3])], 1e-6)
+    weights = [[branch.weight for branch in tree.branches] for tree in trees]
+    np.testing.assert_allclose(weights, [[1 / 505 / 3, -1 / 505 / 3], [-1 / 4 / 3, 1 / 4 / 3]], 1e-5)
+
+
+def test_entropies_are_standardized_within_their_kind_over_the_batch():
+    kinds = [["think", "reference", "auxiliary"], ["reference", "think"]]
+    first, second = selectors.z_scores(kinds, [[5.0, 0.1, 9.0], [0.1, 7.0]])
+    assert (first.tolist(), second.tolist()) == ([-1, 0, 0], [0, 1])
+    assert selectors.z_scores([], []) == []
+
+
+def test_the_papers_selector_prefers_the_first_think_up_to_a_margin():
+    assert select("paper", [0, 0.5, 3, 1.5, 2]) == [1, 2]
+    assert select("paper", [0, 0.5, 1, 1.6, 2]) == [3, 4]
+    assert select("paper", [0, 1], ["reference", "auxiliary"]) == [1]
+
+
+def test_exploration_replaces_one_candidate_at_the_stated_rate():
+    picks = np.array([select("paper", [0, 0, 3, 0, 0], explore=0.15, seed=seed) for seed in range(4000)])
+    moved = picks != [1, 2]
+    np.testing.assert_allclose(moved.mean(0), 0.15 / 2 * 4 / 5, atol=0.012)
+    assert not moved.all(1).any()
+    assert set(picks[:, 0]) == set(range(5))
+
+
+def test_the_ablations():
+    assert select("entropy", [2, 0, 1, 0, 3]) == [4, 0]
+    assert select("structure", [9, 0, 0, 9, 9]) == [1, 2]
+    assert select("structure", [0, 9], ["auxiliary", "coordinate"]) == [0]
+    counts = collections.Counter(select("random", [9, 0, 0, 0, 0], seed=seed)[0] for seed in range(1000))
+    assert all(160 < counts[event] < 240 for event in range(5))
+
+
+def test_a_prefix_is_the_sampled_ids_before_the_event_of_highest_mean_entropy():
+    spans = [Span("reference", 1, 2), Span("think", 2, 3), Span("think", 3, 7)]
+    calm = Response("calm", np.arange(8), np.array([0, 0, 1.2, 1, 1, 1, 1, 9]), spans)
+    unsure = Response("unsure", np.arange(10, 18), np.array([0, 0, 1, 4, 4, 4, 4, 0]), spans)
+    cut = prefixes.cut([calm, unsure], "paper", Selection(explore=0), np.random.default_rng(0))
+    assert cut == [Prefix("calm", "think", (0, 1)), Prefix("unsure", "think", (10, 11, 12))]
+
+
+@pytest.mark.parametrize(
+    ("count", "share", "ordinary", "repeats"), [(3270, 0.5, 11450, {3, 4}), (100, 0.5, 11450, {4}), (50, 1, 0, {1})]
+)
+def test_mixing(count, share, ordinary, repeats):
+    problems = [Problem(str(i), None, "q", "1") for i in range(11450)]
+    starts = prefixes.mix(problems, [Prefix(str(i), "think", (i,)) for i in range(count)], share, max_repeats=4)
+    uses = collections.Counter(start.prefix for start in starts)
+    assert uses.pop((), 0) == ordinary
+    assert set(uses.values()) == repeats
+    assert len(starts) <= 22900
+
+
+def test_a_pool_needs_its_problems():
+    with pytest.raises(DataError, match="problem gone"):
+        prefixes.mix([], [Prefix("gone", "think", (1,))], 0.5, 4)
+
+
+def test_pool_format_1_opens_and_a_later_one_is_refused():
+    text = '{"format": 1, "prefixes": [{"problem": "p", "event": "think", "ids": [4, 2]}]}'
+    assert prefixes.loads(text) == [Prefix("p", "think", (4, 2))]
+    assert prefixes.dumps(prefixes.loads(text)) == text
+    with pytest.raises(DataError, match="format 2"):
+        prefixes.loads(text.replace("1", "2"))

@@ -1,0 +1,78 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from cegrpo.config.defaults import defaults
+from cegrpo.run_folder import RunFolder
+from cegrpo.training.checkpoints import Checkpoints
+from cegrpo.training.loop import Loop, Plan
+from cegrpo.training.step import State
+
+
+def plan(**settings):
+    config = defaults().sft
+    config.update(batch_size=3, learning_rate=1.0, **settings)
+    return Plan.of(range(9), config, seed=0)
+
+
+def count_up(folder, schedule, rewards, crash_after=None):
+    """A stage whose one weight is the number of steps taken. Returns the steps that this call took."""
+    state, taken = State({"w": jnp.zeros(())}, optax.ScaleByAdamState(jnp.zeros(()), {}, {})), []
+    with Loop(folder, "sft", schedule, rewards and (lambda policy: {"reward": rewards[int(policy["w"])]})) as loop:
+        state = loop.resume(state)
+        for step in loop:
+            state = state._replace(policy={"w": state.policy["w"] + 1})
+            loop.record(step, state, {"loss": float(state.policy["w"])})
+            taken.append(step)
+            if step == crash_after:
+                break
+    return taken
+
+
+def best(folder):
+    with Checkpoints(folder.checkpoints("sft", "best"), read_only=True) as checkpoints:
+        return checkpoints.restore({"w": jnp.zeros(())})["w"]
+
+
+def test_each_epoch_has_every_row_in_a_new_order():
+    schedule = plan(epochs=2)
+    first, second = ([row for step in steps for row in schedule.batch(step)] for steps in ((1, 2, 3), (4, 5, 6)))
+    assert schedule.steps == 6
+    assert sorted(first) == sorted(second) == list(range(9))
+    assert first != second
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = [plan(steps=6, warmup=1 / 3).learning_rate(step) for step in range(1, 7)]
+    np.testing.assert_allclose(rates, [0.5, 1, 1, 0.8536, 0.5, 0.1464], atol=1e-4)
+    assert plan(steps=6, warmup=0, schedule="constant").learning_rate(6) == 1
+
+
+def test_a_resumed_stage_logs_each_step_once_and_keeps_the_best_weights(tmp_path):
+    folder, schedule = RunFolder(tmp_path), plan(steps=8, save_every=3, validate_every=2)
+    rewards = {2: 0.1, 4: 0.9, 6: 0.5, 8: 0.7}
+    assert count_up(folder, schedule, rewards, crash_after=5) == [1, 2, 3, 4, 5]
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"stage": "sft", "st')
+    assert count_up(folder, schedule, rewards) == [4, 5, 6, 7, 8]
+    assert count_up(folder, schedule, rewards) == []
+    assert [(row["step"], row["loss"]) for row in folder.metrics()] == [(step, step) for step in range(1, 9)]
+    assert best(folder) == 4
+
+
+def test_without_validation_the_last_weights_are_the_best(tmp_path):
+    count_up(RunFolder(tmp_path), plan(steps=3), None)
+    assert best(RunFolder(tmp_path)) == 3
+
+
+def test_a_non_finite_metric_stays_valid_json(tmp_path):
+    with RunFolder(tmp_path).metrics_log("rl", after=0) as log:
+        log(1, {"loss": np.nan})
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"stage": "rl", "step": 1, "loss": null}\n'
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "format.json").write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="format 2"):
+        RunFolder(tmp_path)

@@ -1,0 +1,129 @@
+"""The path from sampled ids to rewards and back to training targets."""
+
+import dataclasses
+import io
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+import examples
+import flaxvlm
+import plain
+from cegrpo import prompter as prompter_module
+from cegrpo.credit.groups import Start
+from cegrpo.data.problem import Problem, Skipped
+from cegrpo.evaluation.evaluate import evaluate, summarize
+from cegrpo.prompter import Prompter
+from cegrpo.protocol.spans import event_spans
+from cegrpo.reward import custom
+from cegrpo.reward.sandbox import Sandbox
+from cegrpo.reward.score import Scorer
+from cegrpo.rollouts import Rollouts
+from cegrpo.sampling.requests import Completion
+from cegrpo.sampling.sampler import Capacity
+from cegrpo.sampling.tokens import Decoding
+from cegrpo.training import sft
+from cegrpo.training.packing import Shape, pack
+
+
+def picture(width, height, shade=0):
+    file = io.BytesIO()
+    Image.new("L", (width, height), shade).save(file, "PNG")
+    return file.getvalue()
+
+
+PROBLEM = Problem("p", picture(160, 64), "Find x.", examples.ANSWER, trace=examples.TRACE, metadata={"bonus": 2})
+
+
+def prompter(world, processor=None, **limits):
+    return Prompter(processor or world.processor, world.model.tower, plain.one_device(), jnp.float32, "", **limits)
+
+
+@pytest.fixture(scope="module")
+def rollouts(world):
+    with Sandbox(workers=1, require_isolation=False) as sandbox:
+        yield Rollouts(prompter(world), Scorer(sandbox), Capacity(slots=4, chunk=8, prefill_tokens=128), jnp.float32)
+
+
+def rewards_when_forked(rollouts, trace, answer):
+    """The reward of a trace with no prefix, and then with a prefix up to each of its events."""
+    ids, problem = rollouts.tokenizer.encode_response(trace), dataclasses.replace(PROBLEM, answer=answer)
+    cuts = [0, *(span.start for span in event_spans(rollouts.tokenizer.pieces(ids)))]
+    sampled = [(Start(problem, tuple(ids[:cut])), [Completion(None, ids[cut:], None, None, False)]) for cut in cuts]
+    groups = rollouts.score(sampled)
+    assert all(group.responses == [trace] for group in groups)
+    return [group.rewards[0] for group in groups]
+
+
+def test_a_trace_forked_at_any_event_earns_its_whole_reward(rollouts):
+    assert rewards_when_forked(rollouts, examples.TRACE, examples.ANSWER) == [1.3] * 6
+
+
+@pytest.mark.parametrize("between", ["\n", ""])
+def test_so_does_the_methods_example_under_qwens_tokenizer(world, rollouts, shared_data, between):
+    """Without the newlines, a token holds the end of one event and the start of the next."""
+    example = re.search(r"<perception>.*?</answer>", (shared_data.parent / "method.md").read_text("utf-8"), re.S)[0]
+    example = re.sub(r"(?<=>)\n(?=<think|<action)", between, example)
+    qwen = dataclasses.replace(rollouts, prompter=prompter(world, flaxvlm.load_processor(shared_data / "qwen3vl/2B")))
+    assert rewards_when_forked(qwen, example, r"3\sqrt{17}") == [1.3] * 5
+
+
+def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world, rollouts):
+    decoding = Decoding(40)
+    ((_, (whole,)),) = rollouts.sample(world.policy, [Start(PROBLEM)], 1, decoding)
+    ((_, (rest,)),) = rollouts.sample(world.policy, [Start(PROBLEM, tuple(whole.ids[:12]))], 1, decoding)
+    assert rest.trunk.ids.tolist() == [*whole.trunk.ids, *whole.ids[:12]]
+    assert rest.ids.tolist() == whole.ids[12:].tolist()
+    assert rest.truncated
+
+
+def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, rollouts):
+    first, second = rollouts.sample(world.policy, [Start(PROBLEM)] * 2, 2, Decoding(40, 0.7), seed=(0, 1))
+    assert len({tuple(completion.ids) for completion in first[1] + second[1]}) == 4
+
+
+def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, rollouts):
+    problems = [PROBLEM, dataclasses.replace(PROBLEM, trace="ab"), dataclasses.replace(PROBLEM, trace="x" * 1024)]
+    trees = sft.trees(rollouts.prompter, problems, max_length=1024)
+    assert [tree.branches[0].weight * len(tree.branches[0].ids) for tree in trees] == pytest.approx([0.5, 0.5])
+    (batch,) = pack(trees[:1], [Shape(1, 1024, 16)])
+    targets = batch.targets[batch.weights != 0]
+    assert world.tokenizer.decode(targets) == examples.TRACE
+    assert targets[-1] == world.tokenizer.stop_ids[0]
+
+
+def test_a_prompt_over_the_limit_is_never_cut_and_still_counts_in_evaluation(world, rollouts):
+    (trunk,) = rollouts.prompter.trunks([PROBLEM])
+    limited = prompter(world, max_tokens=len(trunk))
+    longer = dataclasses.replace(PROBLEM, id="longer", question=PROBLEM.question + "!")
+    fits, over = limited.trunks([PROBLEM, longer])
+    assert len(fits) == len(trunk)
+    assert isinstance(over, Skipped)
+    assert "prompt.max_tokens" in over.reason
+    result = summarize(evaluate(dataclasses.replace(rollouts, prompter=limited), world.policy, [PROBLEM, longer], 40))
+    assert (result["problems"], result["unusable"], result["truncated"]) == (2, 1, 0.5)
+
+
+def test_remembered_trunks_equal_fresh_ones_and_stay_within_their_budget(world, monkeypatch):
+    problems = [dataclasses.replace(PROBLEM, image=picture(160, 64, shade)) for shade in range(0, 250, 50)]
+    fresh = [prompter(world).trunks([problem])[0].features for problem in problems]
+    monkeypatch.setattr(prompter_module, "CACHE_BYTES", 3 * fresh[0].nbytes)
+    remembering = prompter(world)
+    for _ in range(2):
+        np.testing.assert_allclose([trunk.features for trunk in remembering.trunks(problems)], fresh, atol=1e-5)
+    assert len(remembering._cache) == 2
+
+
+def test_a_users_reward_gets_the_whole_response_the_problem_and_the_score(rollouts, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        "def good(response, problem, score): return score.total * problem.metadata['bonus'] + response.count('PLAN')\n"
+        "def bad(response, problem, score): return float('nan')\n"
+    )
+    good, bad = (dataclasses.replace(rollouts, reward=custom.load(f"{file}:{name}")) for name in ("good", "bad"))
+    assert rewards_when_forked(good, examples.TRACE, examples.ANSWER) == [3.6] * 6
+    with pytest.raises(ValueError, match="gave nan for problem p"):
+        rewards_when_forked(bad, examples.TRACE, examples.ANSWER)
