@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -125,9 +125,12 @@ class Run(contextlib.ExitStack):
         new = [name for name in names if name not in self._splits and (self.config.data[name] or name == "rl")]
         for name in new:
             self._splits[name] = splits.load(self.config.data, name, self._scorer)
-            trunks = self._prompter.trunks(self._problems(name)[:16])
+            first = self._problems(name)[:16]
+            trunks = self._prompter.trunks(first)
             if isinstance(trunks[0], Skipped) and all(isinstance(trunk, Skipped) for trunk in trunks):
                 raise DataError(f"None of the first problems of data.{name} can be used: {trunks[0].reason}")
+            if name == "sft" and not sft.trees(self._prompter, first, max(self.config.train.row_lengths)):
+                raise DataError("None of the first traces of data.sft fits the longest of train.row_lengths")
         self.folder.create(self.config.to_dict())
         for name in new:
             if skipped := self._splits[name].skipped:
@@ -142,7 +145,7 @@ class Run(contextlib.ExitStack):
         with Loop(self.folder, stage, plan, validate if self.config.data.validation else None) as loop:
             yield loop, loop.resume(self._trainer.start(self._policy(start)))
 
-    def _outcomes(self, policy: LanguageModel, problems: Any) -> list[Outcome]:
+    def _outcomes(self, policy: LanguageModel, problems: Iterable[Problem]) -> list[Outcome]:
         return evaluate(self._rollouts, policy, list(problems), self.config.response.max_tokens)
 
     def _problems(self, name: str) -> list[Problem]:

@@ -154,6 +154,11 @@ def _sharded(weights: LanguageModel) -> LanguageModel:
     return map_weights(lambda _, param: constrain(param[...], *param.axes), weights)
 
 
+def _for_compute(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:
+    """Leaves the embeddings in float32. Their gradient adds up each use of a token, which stalls in bfloat16."""
+    return map_weights(lambda path, p: p[...] if "embed_tokens" in path else p[...].astype(dtype), policy)
+
+
 def _zeros(policy: LanguageModel) -> LanguageModel:
     return _sharded(jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), policy))
 
@@ -184,7 +189,7 @@ def _accumulate(
     weights = jnp.asarray(batch.weights)
 
     def loss_of(policy: LanguageModel) -> tuple[Array, tuple[PerToken, Array]]:
-        logprobs = target_logprobs(cast(policy, dtype), batch, allowed, objective.temperature, remat)
+        logprobs = target_logprobs(_for_compute(policy, dtype), batch, allowed, objective.temperature, remat)
         if objective.clip is None:
             return likelihood_loss(logprobs, weights), (logprobs, jnp.zeros((), bool))
         old = jax.lax.stop_gradient(logprobs) if old_logprobs is None else old_logprobs

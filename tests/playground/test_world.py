@@ -1,5 +1,9 @@
+import dataclasses
+import json
+
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import cegrpo
 from cegrpo.playground import BASE_MODEL, lessons, pretrain, teacher
@@ -63,3 +67,13 @@ def test_the_base_models_lessons_hold_no_tag_and_no_plan():
 
 def test_the_base_model_is_small():
     assert 1e6 < sum(file.stat().st_size for file in BASE_MODEL.iterdir()) < 5e6
+
+
+@pytest.mark.slow
+def test_the_recipe_trains_every_weight_and_makes_the_shipped_tokenizer(tmp_path):
+    losses = pretrain.pretrain(tmp_path / "base", (dataclasses.replace(pretrain.PHASES[0], steps=60),))
+    assert losses[-1] < losses[0] / 3
+    trained = safetensors.numpy.load_file(tmp_path / "base" / "model.safetensors")
+    assert all(array.any() for array in trained.values())  # Biases start at zero.
+    for file in BASE_MODEL.glob("*.json"):
+        assert json.loads((tmp_path / "base" / file.name).read_bytes()) == json.loads(file.read_bytes()), file.name

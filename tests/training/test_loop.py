@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -5,9 +6,11 @@ import pytest
 
 from cegrpo.config.defaults import defaults
 from cegrpo.run_folder import RunFolder
-from cegrpo.training.checkpoints import Checkpoints
+from cegrpo.training.checkpoints import Checkpoints, _by_name
 from cegrpo.training.loop import Loop, Plan
 from cegrpo.training.step import State
+from flaxvlm.layers import shardings
+from flaxvlm.sharding import make_mesh
 
 
 def plan(**settings):
@@ -76,3 +79,15 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "format.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="format 2"):
         RunFolder(tmp_path)
+
+
+def test_checkpoint_format_1_keeps_its_names_and_restores_onto_another_mesh(world, tmp_path):
+    state = State(world.policy, optax.ScaleByAdamState(jnp.int32(3), world.policy, world.policy))
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        sharded = jax.device_put(world.policy, shardings(world.policy, make_mesh(1, 2, 2)))
+        restored = checkpoints.restore(state._replace(policy=sharded))
+    jax.tree.map(np.testing.assert_array_equal, restored, state)
+    assert not restored.policy.decoder.embed_tokens.weight[...].is_fully_replicated
+    names = _by_name(state)
+    assert {"adam-count", "adam-mu-connector-merger-norm-bias", "policy-decoder-layers-mlp-up_proj-weight"} < set(names)

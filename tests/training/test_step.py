@@ -17,7 +17,7 @@ from cegrpo.sampling.sampler import Capacity, Sampler
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import losses
 from cegrpo.training.packing import Shape, pack
-from cegrpo.training.step import AdamW, Objective, Trainer
+from cegrpo.training.step import AdamW, Objective, Trainer, _for_compute
 from cegrpo.trees import Branch, Tree
 from flaxvlm.layers import cast, shardings
 from flaxvlm.sharding import make_mesh
@@ -71,7 +71,7 @@ def formula(world, groups, policy):
                 (place >= 0) & (place < len(completion.ids)),
             )
             term = jax.device_get(sequence_term(policy, world.policy, row, generated, advantage, world.allowed))
-            term = jax.tree.map(lambda x, scale=-1 / tokens / len(groups): x * scale, term)
+            term = jax.tree.map(lambda x, tokens=tokens: -x / tokens / len(groups), term)
             total = term if total is None else jax.tree.map(np.add, total, term)
     return total
 
@@ -211,6 +211,15 @@ def test_bfloat16_training_on_a_mesh_keeps_sharded_float32_state_and_small_steps
     start = cast(cast(world.policy, jnp.bfloat16), jnp.float32)
     for got, was in zip(jax.tree.leaves(state.policy), jax.tree.leaves(start), strict=True):
         assert 5e-7 < np.abs(np.asarray(got) - np.asarray(was)).max() < 2e-6
+
+
+def test_in_bfloat16_a_common_tokens_embedding_gets_its_whole_gradient(world):
+    def embedding_gradient(policy):
+        embed = lambda policy: _for_compute(policy, jnp.bfloat16).decoder.embed(np.full((1, 2000), 7))  # noqa: E731
+        assert embed(policy).dtype == jnp.bfloat16
+        return jax.grad(lambda policy: embed(policy).sum())(policy).decoder.embed_tokens.weight[7]
+
+    np.testing.assert_array_equal(jax.jit(embedding_gradient)(world.policy), 2000)  # A bfloat16 sum stops at 256.
 
 
 def test_packing_takes_the_shape_with_least_padding_and_never_cuts(world, groups):

@@ -37,9 +37,11 @@ class Processor:
         self._mean, self._std = (np.array(settings[key], np.float32) for key in ("image_mean", "image_std"))
         size = settings.get("size") or {}  # Despite their names, these edges are areas.
         self._max_pixels = settings.get("max_pixels") or size["longest_edge"]
+        self._min_pixels = settings.get("min_pixels") or size["shortest_edge"]
         if max_image_tokens:
             self._max_pixels = max_image_tokens * self._token_side**2
-        self._min_pixels = min(settings.get("min_pixels") or size["shortest_edge"], self._max_pixels)
+            # An enlarged image's sides round up, so the lower limit must stay well below the upper one.
+            self._min_pixels = min(self._min_pixels, max(max_image_tokens // 4, 1) * self._token_side**2)
         limits = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
         for copy in copies:
             copy["size"] = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
