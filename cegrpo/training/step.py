@@ -134,7 +134,7 @@ class Trainer:
                     sums, policy, jax.device_put(batch, rows), old, self.allowed, objective, self.dtype, self.remat
                 )
                 logprobs.append(new)
-        return *sums, logprobs
+        return sums[0], sums[1], logprobs
 
 
 def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int, max_image_tokens: int) -> list[Shape]:
