@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 import flaxvlm
 from cegrpo import splits
 from cegrpo.config.checks import check, check_resume, reward_weights
-from cegrpo.config.loading import from_dict
+from cegrpo.config.loading import from_dict, with_absolute_paths
 from cegrpo.credit import prefixes
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.evaluation.evaluate import Outcome, blanked, evaluate, summarize
@@ -33,7 +34,7 @@ from cegrpo.training.step import AdamW, State, Trainer, batch_shapes
 from flaxvlm.model import LanguageModel, Model
 from flaxvlm.sharding import make_mesh
 
-PREFIX_FILE = "prefixes.json"
+PREFIX_FILE, FINISHED_FILE = "prefixes.json", "finished.json"
 log = logging.getLogger(__name__)
 
 
@@ -43,6 +44,7 @@ class Run(contextlib.ExitStack):
     def __init__(self, config: ConfigDict, workdir: Path) -> None:
         super().__init__()
         check(config)
+        config = with_absolute_paths(config)
         self.config, self.folder = config, RunFolder(workdir)
         if saved := self.folder.read_json("config.json"):
             check_resume(from_dict(saved), config, self._begun())
@@ -51,9 +53,14 @@ class Run(contextlib.ExitStack):
         self._source = model_source(config.model.source)
         self._processor = flaxvlm.load_processor(self._source, config.model.max_image_tokens)
         self._splits: dict[str, splits.Split] = {}
+        if self._dtype == "float32" and jax.default_backend() != "cpu":
+            self.enter_context(jax.default_matmul_precision("highest"))  # By default they round a matmul's inputs.
+        log.info(
+            "%d x %s in %s, mesh %s", self._mesh.size, jax.devices()[0].device_kind, self._dtype, dict(self._mesh.shape)
+        )
 
     def all(self) -> None:
-        self._prepare("test", "validation", *["sft"] * self._has("sft"), *["rl"] * self._has("rl"))
+        self._prepare("test", "validation", *filter(self._pending, ("sft", "rl")))
         self.evaluate("base")
         if self._has("sft"):
             self.sft()
@@ -65,6 +72,8 @@ class Run(contextlib.ExitStack):
             self.evaluate("rl")
 
     def sft(self) -> None:
+        if not self._pending("sft"):
+            return
         self._prepare("sft", "validation")
         with self._training("sft", self._problems("sft"), "base") as (loop, state):
             sft.train(loop, self._trainer, self._prompter, state)
@@ -82,6 +91,8 @@ class Run(contextlib.ExitStack):
         log.info("harvest: %d prefixes from %d responses", len(pool), account["responses"])
 
     def rl(self) -> None:
+        if not self._pending("rl"):
+            return
         settings, start, pool_file = self.config.rl, self._before_rl(), self.folder.path / PREFIX_FILE
         if settings.prefix_share and not pool_file.exists():
             raise FileNotFoundError(
@@ -144,6 +155,7 @@ class Run(contextlib.ExitStack):
         plan = Plan.of(rows, self.config[stage], self.config.seed)
         with Loop(self.folder, stage, plan, validate if self.config.data.validation else None) as loop:
             yield loop, loop.resume(self._trainer.start(self._policy(start)))
+        self.folder.write_json(FINISHED_FILE, self.folder.read_json(FINISHED_FILE, {}) | {stage: self._length(stage)})
 
     def _outcomes(self, policy: LanguageModel, problems: Iterable[Problem]) -> list[Outcome]:
         return evaluate(self._rollouts, policy, list(problems), self.config.response.max_tokens)
@@ -154,29 +166,35 @@ class Run(contextlib.ExitStack):
     def _has(self, stage: str) -> bool:
         return self.config[stage].steps != 0
 
-    def _notes(self, stage: str, which: str) -> dict[str, Any]:
-        return checkpoints.peek(self.folder.checkpoints(stage, which))
+    def _saved_step(self, stage: str, which: str) -> int:
+        return checkpoints.saved_step(self.folder.checkpoints(stage, which))
 
-    def _begun(self) -> list[str]:
-        trained = [stage for stage in ("sft", "rl") if self._notes(stage, "latest") or self._notes(stage, "best")]
-        return (
-            ["base"] * ("base" in self.folder.summary())
-            + trained
-            + ["harvest"] * (self.folder.path / PREFIX_FILE).exists()
-        )
+    def _begun(self) -> dict[str, int]:
+        """The stages that have left something behind, each with the last step that it saved."""
+        steps = {s: max(self._saved_step(s, "latest"), self._saved_step(s, "best")) for s in ("sft", "rl")}
+        others = {"base": "base" in self.folder.summary(), "harvest": (self.folder.path / PREFIX_FILE).exists()}
+        return {stage: int(step) for stage, step in (steps | others).items() if step}
+
+    def _length(self, stage: str) -> dict[str, Any]:
+        return {key: self.config[stage][key] for key in ("steps", "epochs")}
+
+    def _pending(self, stage: str) -> bool:
+        """Whether a training stage has steps left at its present length."""
+        return self._has(stage) and self.folder.read_json(FINISHED_FILE, {}).get(stage) != self._length(stage)
 
     def _latest_stage(self) -> str:
-        return next((stage for stage in ("rl", "sft") if self._notes(stage, "best")), "base")
+        return next((stage for stage in ("rl", "sft") if self._saved_step(stage, "best")), "base")
 
     def _before_rl(self) -> str:
-        if self._has("sft") and not self._notes("sft", "latest").get("finished"):
+        if self._pending("sft"):
             raise FileNotFoundError(f"SFT has not finished in {self.folder.path}: run `cegrpo sft`, or set sft.steps=0")
         return "sft" if self._has("sft") else "base"
 
     def _best_step(self, stage: str) -> int:
-        if stage != "base" and not self._notes(stage, "best"):
+        step = self._saved_step(stage, "best")
+        if stage != "base" and not step:
             raise FileNotFoundError(f"{self.folder.path} has no weights from {stage} yet: run `cegrpo {stage}`")
-        return self._notes(stage, "best").get("step", 0)
+        return step
 
     def _policy(self, stage: str) -> LanguageModel:
         """A fresh copy of a stage's best weights."""

@@ -1,7 +1,8 @@
 """Sampling groups of responses, and scoring them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -41,11 +42,36 @@ class Rollouts:
         branches: int,
         decoding: Decoding,
         seed: tuple[int, ...] = (),
-        progress: Callable[[int], object] = int,
     ) -> Sampled:
         """Completes each start whose problem can be used. A prefix counts towards the limit on new tokens."""
+        return [*itertools.chain(*self._sample_in_parts(policy, starts, branches, decoding, seed, int))]
+
+    def survey(
+        self,
+        policy: LanguageModel,
+        starts: Sequence[Start],
+        branches: int,
+        decoding: Decoding,
+        seed: tuple[int, ...] = (),
+        progress: Callable[[int], object] = int,
+    ) -> list[Group]:
+        """Samples and scores any number of starts. The groups cannot be trained on: they hold no image features."""
+        return [
+            dataclasses.replace(group, completions=[_without_features(completion) for completion in group.completions])
+            for part in self._sample_in_parts(policy, starts, branches, decoding, seed, progress)
+            for group in self.score(part)
+        ]
+
+    def _sample_in_parts(
+        self,
+        policy: LanguageModel,
+        starts: Sequence[Start],
+        branches: int,
+        decoding: Decoding,
+        seed: tuple[int, ...],
+        progress: Callable[[int], object],
+    ) -> Iterator[Sampled]:
         sampler = Sampler(policy, self.tokenizer, self.capacity, self.dtype)
-        sampled: Sampled = []
         size = 16 * self.capacity.slots  # Enough to keep the slots full, with few enough images in memory.
         for first in range(0, len(starts), size):
             part = starts[first : first + size]
@@ -61,8 +87,7 @@ class Rollouts:
                 if isinstance(trunk, Trunk)
             }
             completions = sampler.sample(list(requests.values()), decoding, progress)
-            sampled += zip([starts[index] for index in requests], completions, strict=True)
-        return sampled
+            yield list(zip([starts[index] for index in requests], completions, strict=True))
 
     def score(self, sampled: Sampled) -> list[Group]:
         """Rewards each whole response: its prefix, and then what was generated."""
@@ -79,6 +104,11 @@ class Rollouts:
             rewards = [self.reward(text, start.problem, score) for text, score in zip(responses, scores, strict=True)]
             groups.append(Group(start, completions, responses, scores, rewards))
         return groups
+
+
+def _without_features(completion: Completion) -> Completion:
+    trunk = dataclasses.replace(completion.trunk, features=completion.trunk.features[:0].copy())
+    return dataclasses.replace(completion, trunk=trunk)
 
 
 def describe(groups: Sequence[Group]) -> dict[str, float]:

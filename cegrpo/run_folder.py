@@ -3,19 +3,36 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+_OWN_NAMES = {
+    "checkpoints",
+    "config",
+    "eval",
+    "finished",
+    "format",
+    "metrics",
+    "prefixes",
+    "results",
+    "skipped",
+    "summary",
+    "tensorboard",
+    "trees",
+}
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
+        if re.match(r"\w{2,}:/", path.as_posix()):
+            raise ValueError(f"A run's folder must be a local path, which {path} is not")
         self.path = path.expanduser()
         version = self.read_json("format.json", {}).get("format")
-        if version is None and self.path.exists() and any(not name.startswith(".") for name in self._names()):
-            raise ValueError(f"{path} is not empty, and is no run's folder: choose a new one")
+        if version is None and (clash := [file.name for file in self.path.glob("*") if file.stem in _OWN_NAMES]):
+            raise ValueError(f"{path} is no run's folder, and a run would overwrite its {clash[0]}: choose a new one")
         if version not in (None, FORMAT):
             raise ValueError(f"{path} has format {version}, and this cegrpo reads {FORMAT}: upgrade it")
 
@@ -77,6 +94,3 @@ class RunFolder:
                     board.add_scalar(name, value, step)
 
             yield log
-
-    def _names(self) -> list[str]:
-        return [entry.name for entry in self.path.iterdir()]

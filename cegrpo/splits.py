@@ -24,12 +24,11 @@ class Split:
 
 
 def read(source: str, limit: int | None = None) -> Split:
-    """The first `limit` usable problems of a source, which may also be `playground:SPLIT`."""
+    """The first `limit` rows of a source, which may also be `playground:SPLIT`."""
     name, _, split = source.partition(":")
     if name == "playground":
         return Split(playground.problems(split, limit), [])
-    problems, skipped = sources.read(source)
-    return Split(problems[:limit], skipped)
+    return Split(*sources.read(source, limit=limit))
 
 
 def load(data: ConfigDict, name: str, scorer: Scorer) -> Split:

@@ -45,6 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"cegrpo: {error}", file=sys.stderr)
         return 1
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            error.add_note("Out of device memory: lower sampler.slots or train.tokens_per_device, or use more chips.")
+        raise
     except KeyboardInterrupt:
         print("cegrpo: interrupted", file=sys.stderr)
         return 130

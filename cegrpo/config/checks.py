@@ -2,7 +2,7 @@
 
 import fnmatch
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -73,13 +73,14 @@ def check(config: ConfigDict) -> None:
         raise ConfigError("\n".join(faults))
 
 
-def check_resume(saved: ConfigDict, config: ConfigDict, begun: Collection[str]) -> None:
-    """Refuses to change what a stage that has `begun` rests on. The latest stage may be given more steps."""
+def check_resume(saved: ConfigDict, config: ConfigDict, begun: Mapping[str, int]) -> None:
+    """Refuses to change what a begun stage rests on, but for the latest one's length. `begun` has each one's step."""
     latest = max(map(STAGES.index, begun), default=-1)
     faults = []
     for (key, old), new in zip(flatten(saved).items(), flatten(config).values(), strict=True):
         stage = STAGES.index(next((stage for stage, keys in _FIRST_STAGE.items() if _matches(key, keys)), "base"))
-        longer = stage == latest and _matches(key, "*.steps *.epochs") and None not in (old, new) and new > old
+        floor = {"steps": begun.get(STAGES[stage]), "epochs": old}.get(key.rpartition(".")[2])
+        longer = stage == latest and None not in (floor, new) and new > floor
         if new != old and stage <= latest and not longer and not _matches(key, _HARMLESS):
             faults.append(f"{key} was {old!r} and is now {new!r}")
     if faults:

@@ -1,6 +1,7 @@
 """Every config key, with its default. Where the paper has a setting, that is the default."""
 
 import dataclasses
+from typing import Any
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -10,7 +11,6 @@ from cegrpo.reward.score import RewardWeights
 
 def defaults() -> ConfigDict:
     """A locked config: setting a key that it lacks is an error. docs/configs.md explains each key."""
-    training = {"batch_size": 64, "validate_every": 50, "save_every": 50}
     config = ConfigDict(
         {
             "seed": 0,
@@ -34,8 +34,7 @@ def defaults() -> ConfigDict:
             "sampler": {"slots": 16, "chunk": 64, "prefill_tokens": 4096},
             "sandbox": {"workers": 0, "cpu_seconds": 2.0, "memory_mb": 512, "require_isolation": True},
             "reward": {"function": "", **dataclasses.asdict(RewardWeights())},
-            "sft": training
-            | {"steps": placeholder(int), "epochs": 3.0, "learning_rate": 1e-5, "schedule": "cosine", "warmup": 0.03},
+            "sft": _training(epochs=3.0, learning_rate=1e-5, schedule="cosine", warmup=0.03, save_every=50),
             "harvest": {
                 "problems": 2000,
                 "responses": 2,
@@ -45,8 +44,7 @@ def defaults() -> ConfigDict:
                 "entropy_top_k": 20,
                 "max_prefix_share": 0.75,
             },
-            "rl": training
-            | {"steps": placeholder(int), "epochs": 1.0, "learning_rate": 1e-6, "schedule": "constant", "warmup": 0.0}
+            "rl": _training(epochs=1.0, learning_rate=1e-6, schedule="constant", warmup=0.0, save_every=10)
             | {
                 "group_size": 4,
                 "prefix_share": 0.5,
@@ -65,3 +63,7 @@ def defaults() -> ConfigDict:
         }
     )
     return config.lock()
+
+
+def _training(**own: Any) -> dict[str, Any]:
+    return {"steps": placeholder(int), "batch_size": 64, "validate_every": 50, **own}

@@ -30,7 +30,7 @@ def load_config(name: str) -> ConfigDict:
         raise ConfigError(f"{name!r} is neither a Python file nor one of the presets: {', '.join(presets())}")
     try:
         given = runpy.run_path(str(file))["get_config"](*[argument] * bool(has_argument))
-    except (AttributeError, KeyError, TypeError, SyntaxError) as error:  # What a misspelt key or wrong type raises.
+    except Exception as error:  # The user's code may raise anything.
         raise ConfigError(f"{file} must define get_config(), which failed: {type(error).__name__}: {error}") from error
     if not isinstance(given, ConfigDict | Mapping):
         raise ConfigError(f"get_config() in {file} must return a config, not {given!r}")
@@ -50,11 +50,16 @@ def from_dict(given: Mapping[str, Any] | ConfigDict) -> ConfigDict:
 
 
 def apply_flags(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
-    """Applies flags such as `--config.rl.steps=100`, as ml_collections reads them."""
+    """Applies flags such as `--config.rl.steps=100`, as ml_collections reads them. `None` unsets a key."""
+    values, argv = flags.FlagValues(), ["cegrpo"]
     for argument in arguments:
+        key, _, value = argument.partition(".")[2].partition("=")
         if argument.startswith(("--config.", "--noconfig.")):
-            _check_key(argument.partition(".")[2].partition("=")[0])
-    values, argv = flags.FlagValues(), ["cegrpo", *arguments]
+            _check_key(key)
+        if argument.startswith("--config.") and value == "None":
+            config.update_from_flattened_dict({key: None})
+        else:
+            argv.append(argument)
     holder = config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
     try:
         _, *unread = values(argv)
@@ -63,6 +68,24 @@ def apply_flags(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
     if unread:
         raise ConfigError(f"Unexpected argument {unread[0]!r}: write flags as --config.KEY=VALUE")
     return holder.value
+
+
+def with_absolute_paths(config: ConfigDict) -> ConfigDict:
+    """A copy in which each path that exists is absolute, so that a run resumes from any directory."""
+
+    def absolute(text: str) -> str:
+        path = Path(text).expanduser()
+        return str(path.resolve()) if text and text != "playground" and path.exists() else text
+
+    config = from_dict(config)
+    config.model.source = absolute(config.model.source)
+    for key in ("root", "theorems", "sft", "rl", "validation", "test"):
+        name, colon, path = config.data[key].partition(":")
+        config.data[key] = f"{name}:{absolute(path)}" if colon and name != "playground" else absolute(config.data[key])
+    file, is_file, function = config.reward.function.partition(".py:")
+    if is_file:
+        config.reward.function = f"{absolute(file + '.py')}:{function}"
+    return config
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turns the name of a source into problems."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,12 +14,13 @@ Reader = Callable[[Path, str | None], Iterable[Problem | Skipped]]
 READERS: dict[str, Reader] = {"geometry3k": geometry3k.rows}
 
 
-def read(source: str, split: str | None = None) -> tuple[list[Problem], list[Skipped]]:
+def read(source: str, split: str | None = None, limit: int | None = None) -> tuple[list[Problem], list[Skipped]]:
     """Reads every row of a source, in order, and decodes every image once to check it.
 
     Args:
         source: The path of a problem file, or `NAME:PATH` with a name from `READERS`.
         split: One of the data set's splits, or None for all. A problem file has none.
+        limit: Reads only the first so many rows, usable or not.
 
     Returns:
         The usable problems, and each other row with its reason. Of usable rows with one id, the first is kept.
@@ -31,7 +33,7 @@ def read(source: str, split: str | None = None) -> tuple[list[Problem], list[Ski
     decoded: set[Path | bytes] = set()
     try:
         reader, path = _locate(source)
-        rows = list(reader(path, split))
+        rows = list(itertools.islice(reader(path, split), limit))
     except OSError as error:
         raise DataError(f"cannot read {source}: {error.strerror}") from error
     if not rows:

@@ -38,10 +38,10 @@ def evaluate(
 ) -> list[Outcome]:
     """A response's one answer is graded even where the rest of its structure is invalid."""
     with tqdm(desc="evaluate", total=len(problems), unit="problem", leave=False, disable=None) as bar:
-        sampled = rollouts.sample(policy, [*map(Start, problems)], 1, Decoding(max_new_tokens), progress=bar.update)
+        groups = rollouts.survey(policy, [*map(Start, problems)], 1, Decoding(max_new_tokens), progress=bar.update)
     weights = rollouts.scorer.weights
     outcomes = {problem.id: Outcome(problem.id, None, weights.invalid) for problem in problems}
-    for group in rollouts.score(sampled):
+    for group in groups:
         problem, (response,), (score,) = group.start.problem, group.responses, group.scores
         answer = final_answer(response)
         outcomes[problem.id] = Outcome(

@@ -1,7 +1,7 @@
 """The playground's figures, and the rules that relate the angles and lengths in each.
 
-An angle is named by three points and a length by two. Diagrams are not to scale, but an angle that is labelled acute or
-obtuse is drawn so.
+An angle is named by three points and a length by two. Diagrams are sketches on a grid of whole numbers. They are not
+to scale, but an angle that is labelled acute or obtuse is drawn so.
 """
 
 import dataclasses

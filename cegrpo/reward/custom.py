@@ -1,5 +1,6 @@
 """A user's own reward function."""
 
+import inspect
 import math
 import pkgutil
 import runpy
@@ -24,10 +25,12 @@ def load(name: str) -> RewardFunction:
     place, _, attribute = name.rpartition(":")
     try:
         function = runpy.run_path(place)[attribute] if place.endswith(".py") else pkgutil.resolve_name(name)
-    except (OSError, ImportError, AttributeError, KeyError, ValueError) as error:
-        raise ValueError(f"reward.function={name!r} is no FILE.py:FUNCTION or MODULE:FUNCTION: {error!r}") from error
-    if not callable(function):
-        raise ValueError(f"reward.function={name!r} is not a function")
+        inspect.signature(function).bind("response", "problem", "score")
+    except Exception as error:  # The user's code may raise anything.
+        raise ValueError(
+            f"reward.function={name!r} must be FILE.py:NAME or MODULE:NAME, a function of (response, problem, score): "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
     def checked(response: str, problem: Any, score: Score) -> float:
         reward = function(response, problem, score)

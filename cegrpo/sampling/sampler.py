@@ -1,6 +1,7 @@
 """The branch sampler."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -42,9 +43,10 @@ class Capacity:
 
 
 def decoding_mesh(kv_heads: int) -> Mesh:
-    """This host's chips, all on the tensor axis, so that decoding gathers no weights and needs no other host."""
+    """As many of this host's chips as can split the heads, on the tensor axis, so that decoding gathers no weights."""
     devices = jax.local_devices()
-    return make_mesh(1, 1, -1, devices[: math.gcd(len(devices), kv_heads)])
+    count = max(count for count in range(1, len(devices) + 1) if kv_heads % count == 0)
+    return make_mesh(1, 1, count, devices[:count])
 
 
 class Sampler:
@@ -111,15 +113,14 @@ class Sampler:
         return (next(fresh) if cache is None else (cache, 0) for cache in kept)
 
     def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
-        """Prefills a batch of trunks whenever the last one is used up."""
-        trunks = [request.trunk for request in requests]
-        length = bucket(max(map(len, trunks)) - 1, SHORTEST)
-        image_tokens = bucket(max(len(trunk.image_at) for trunk in trunks), 16)
-        size = min(max(self._capacity.prefill_tokens // length, 1), bucket(len(trunks)))
-        for start in range(0, len(trunks), size):
-            batch = trunks[start : start + size]
-            rows = [empty_row(length, image_tokens, batch[0]) for _ in range(size)]
-            for row, trunk in zip(rows, batch, strict=False):
-                self.prefilled_tokens += write_trunk(row, trunk).stop
-            cache = programs.prefill(self._policy, stack(rows))
-            yield from ((cache, row) for row in range(len(batch)))
+        """Prefills a batch of trunks of like length whenever the last one is used up."""
+        image_tokens = bucket(max(len(request.trunk.image_at) for request in requests), 16)
+        trunks = (request.trunk for request in requests)
+        for length, alike in itertools.groupby(trunks, lambda trunk: bucket(len(trunk) - 1, SHORTEST)):
+            size = min(max(self._capacity.prefill_tokens // length, 1), bucket(len(requests)))
+            while batch := list(itertools.islice(alike, size)):
+                rows = [empty_row(length, min(image_tokens, length), batch[0]) for _ in range(size)]
+                for row, trunk in zip(rows, batch, strict=False):
+                    self.prefilled_tokens += write_trunk(row, trunk).stop
+                cache = programs.prefill(self._policy, stack(rows))
+                yield from ((cache, row) for row in range(len(batch)))

@@ -37,7 +37,7 @@ class Checkpoints:
         """Copies `tree` off the devices, and writes it in the background."""
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(_by_name(tree)),
-            notes=ocp.args.JsonSave({"format": FORMAT, "step": step, **notes}),
+            notes=ocp.args.JsonSave({"format": FORMAT, **notes}),
         )
         self._manager.save(step, args=items, force=True)
 
@@ -60,12 +60,9 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
 
-def peek(folder: Path) -> dict[str, Any]:
-    """The notes on the checkpoint in a folder, or none if there is none."""
-    if not folder.exists():
-        return {}
-    with Checkpoints(folder, read_only=True) as checkpoints:
-        return {} if checkpoints.step is None else checkpoints.notes()
+def saved_step(folder: Path) -> int:
+    """The step of the checkpoint in a folder, or 0 if there is none."""
+    return max(ocp.utils.checkpoint_steps(folder.absolute()), default=0) if folder.exists() else 0
 
 
 def abstract(tree: T) -> T:

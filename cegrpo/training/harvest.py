@@ -29,7 +29,7 @@ def harvest(
     decoding = dataclasses.replace(rollout_decoding(config), entropy_top_k=settings.entropy_top_k)
     total = len(starts) * settings.responses
     with tqdm(desc="harvest", total=total, unit="response", mininterval=1) as bar:
-        groups = rollouts.score(rollouts.sample(policy, starts, settings.responses, decoding, seed, bar.update))
+        groups = rollouts.survey(policy, starts, settings.responses, decoding, seed, bar.update)
 
     responses = [
         Response(group.start.problem.id, c.ids, c.entropies, event_spans(rollouts.tokenizer.pieces(c.ids)))

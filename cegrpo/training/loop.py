@@ -96,20 +96,32 @@ class Loop:
         self._seconds[f"seconds/{phase}"] = time.perf_counter() - start
 
     def record(self, step: int, state: State, metrics: Metrics) -> None:
-        """Logs a step, and validates and saves when it is time. The checkpoint comes last: it marks the step done."""
+        """Logs a step, and validates and saves when it is time. If validation fails, the step is saved first."""
         settings, last = self.plan.settings, step == self.plan.steps
+        metrics = metrics | {"learning_rate": self.plan.learning_rate(step)}
         if last or (self._validate and step % settings.validate_every == 0):
-            with self.timed("validate"):
-                validation = self._validate(state.policy) if self._validate else {"reward": 0.0}
-            if self._validate:
-                metrics = metrics | {f"validation/{name}": value for name, value in validation.items()}
-            best = self._best
-            if best.step is None or (step > best.step and validation["reward"] >= best.notes()["reward"]):
-                best.save(step, state.policy, reward=validation["reward"])
-        self._log(step, metrics | {"learning_rate": self.plan.learning_rate(step)} | self._seconds)
+            try:
+                metrics |= self._keep_if_best(step, state.policy)
+            except BaseException:
+                if not last:  # The last step must be taken again, or the stage could end with no best weights.
+                    self._finish(step, state, metrics, save=True)
+                raise
+        self._finish(step, state, metrics, save=last or step % settings.save_every == 0)
+
+    def _keep_if_best(self, step: int, policy: LanguageModel) -> Metrics:
+        with self.timed("validate"):
+            validation = self._validate(policy) if self._validate else {}
+        reward, best = validation.get("reward", 0.0), self._best
+        if best.step is None or (step > best.step and reward >= best.notes()["reward"]):
+            best.save(step, policy, reward=reward)
+        return {f"validation/{name}": value for name, value in validation.items()}
+
+    def _finish(self, step: int, state: State, metrics: Metrics, save: bool) -> None:
+        """The checkpoint comes last, because it marks the step as done."""
+        self._log(step, metrics | self._seconds)
         self._seconds = {}
         self._bar.set_postfix({name: metrics[name] for name in ("loss", "reward") if name in metrics}, refresh=False)
         self._bar.update()
-        if last or step % settings.save_every == 0:
+        if save:
             self._best.wait()
-            self._latest.save(step, state, finished=last)
+            self._latest.save(step, state)

@@ -8,7 +8,7 @@ import cegrpo
 from cegrpo.cli.main import main
 from cegrpo.config.checks import check, check_resume
 from cegrpo.config.defaults import defaults
-from cegrpo.config.loading import ConfigError, apply_flags, flatten, from_dict, presets
+from cegrpo.config.loading import ConfigError, apply_flags, flatten, from_dict, presets, with_absolute_paths
 from cegrpo.training.loop import Plan
 
 
@@ -48,6 +48,9 @@ def test_flags_set_values_of_each_type():
         ("--config.response.max_tokens=4096", "train.row_lengths ends at"),
         ("--config.reward.leak=-1", "reward.leak must not be negative"),
         ("--config.reward.function=nowhere.py:f", "reward.function"),
+        ("--config.reward.function=math:sqrt", "a function of (response, problem, score)"),
+        ("--config.rl.batch_size=None", "rl.batch_size must be set"),
+        ("--workdir=gs://bucket/run", "must be a local path"),
         ("--config.mesh.tensor=3", "does not fit 4 device"),
         ("--config.model.source=./missing", "no model folder"),
         ("--config.data.test=missing.jsonl", "missing.jsonl does not exist"),
@@ -100,11 +103,28 @@ def test_a_misspelt_key_in_a_file_is_refused(body, tmp_path):
     ],
 )
 def test_only_what_no_begun_stage_rests_on_may_change(flag, begun, allowed):
+    begun = dict.fromkeys(begun, 2)
     if allowed:
         check_resume(changed(), changed(flag), begun)
     else:
         with pytest.raises(ConfigError, match=flag.partition("=")[0]):
             check_resume(changed(), changed(flag), begun)
+
+
+def test_a_stage_whose_epochs_set_its_length_can_be_given_steps():
+    check_resume(changed("rl.steps=None"), changed("rl.steps=359"), {"rl": 358})
+    with pytest.raises(ConfigError, match="steps was None"):
+        check_resume(changed("rl.steps=None"), changed("rl.steps=100"), {"rl": 358})
+
+
+def test_paths_are_stored_so_that_a_run_resumes_from_any_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("d", "sft", "playground", "r.py"):
+        Path(name).touch()
+    config = with_absolute_paths(changed("data.root=d", "data.test=geometry3k:d", "reward.function=r.py:f"))
+    assert (config.data.root, config.data.test) == (f"{tmp_path}/d", f"geometry3k:{tmp_path}/d")
+    assert config.reward.function == f"{tmp_path}/r.py:f"
+    assert (config.model.source, config.data.sft) == ("playground", "playground:sft")
 
 
 def test_the_docs_name_every_key():

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import cegrpo
+from cegrpo import splits
 from cegrpo.cli.main import main
 from cegrpo.playground import BASE_MODEL
 from cegrpo.playground.problems import problems
@@ -47,6 +48,7 @@ def before_rl(smoke, destination):
     shutil.rmtree(destination / "checkpoints" / "rl")
     summary = RunFolder(destination).summary()
     del summary["rl"]
+    RunFolder(destination).write_json("finished.json", {"sft": RunFolder(smoke).read_json("finished.json")["sft"]})
     RunFolder(destination).write_json("summary.json", summary)
     return destination
 
@@ -125,6 +127,19 @@ def test_a_changed_config_is_refused_by_name(smoke, capsys):
 def test_a_stage_out_of_order_says_what_to_run(command, message, tmp_path, capsys):
     assert main([command, "--config=smoke", f"--workdir={tmp_path}"]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_sft_that_was_made_longer_is_unfinished(smoke, tmp_path, capsys):
+    path = before_rl(smoke, tmp_path / "longer")
+    (path / "prefixes.json").unlink()
+    assert main(["harvest", f"--workdir={path}", "--config.sft.steps=999"]) == 1
+    assert "SFT has not finished" in capsys.readouterr().err
+
+
+def test_a_limit_counts_rows_so_that_later_bad_ones_are_not_marked_wrong(tmp_path):
+    (tmp_path / "problems.jsonl").write_text('{"question": "q", "answer": 1}\nbad\n' * 3)
+    split = splits.read(str(tmp_path / "problems.jsonl"), limit=3)
+    assert (len(split.problems), len(split.skipped)) == (2, 1)
 
 
 def test_data_check_names_each_unusable_row(tmp_path, capsys):

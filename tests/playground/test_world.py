@@ -21,9 +21,12 @@ def measure(points, name):
 
 
 @pytest.mark.parametrize("figure", FIGURES, ids=lambda figure: figure.name)
-def test_every_rule_holds_in_the_figure_as_drawn_and_no_mistake_does(figure):
+def test_every_rule_holds_in_the_figure_and_no_mistake_does(figure):
     added = {"zigzag": {"F": (4, 6)}, "arrow": {"F": (5, 6)}, "segments": {"M": (6, 6)}}.get(figure.name, {})
     points = figure.points | added
+    if figure.name == "bowtie":  # The sketch rounds the crossing of AD and BC to the grid.
+        points["O"] = (6, 47 / 7)
+        assert tuple(map(round, points["O"])) == figure.points["O"]
     for rule in figure.rules:
         inputs, value = [measure(points, name) for name in rule.inputs], measure(points, rule.target)
         assert rule.theorem.compute(*inputs) == pytest.approx(value), rule

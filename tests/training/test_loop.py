@@ -64,9 +64,18 @@ def test_a_resumed_stage_logs_each_step_once_and_keeps_the_best_weights(tmp_path
     assert best(folder) == 4
 
 
+def test_a_failed_validation_loses_no_step(tmp_path):
+    folder, schedule = RunFolder(tmp_path), plan(steps=4, validate_every=2)
+    with pytest.raises(KeyError):
+        count_up(folder, schedule, {4: 0.0})
+    assert count_up(folder, schedule, {4: 0.0}) == [3, 4]
+    assert [row["step"] for row in folder.metrics()] == [1, 2, 3, 4]
+
+
 def test_without_validation_the_last_weights_are_the_best(tmp_path):
-    count_up(RunFolder(tmp_path), plan(steps=3), None)
-    assert best(RunFolder(tmp_path)) == 3
+    folder = RunFolder(tmp_path)
+    count_up(folder, plan(steps=3), None)
+    assert best(folder) == 3
 
 
 def test_a_non_finite_metric_stays_valid_json(tmp_path):

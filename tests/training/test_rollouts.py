@@ -85,6 +85,14 @@ def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, rollouts):
     assert len({tuple(completion.ids) for completion in first[1] + second[1]}) == 4
 
 
+def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, rollouts):
+    arguments = (world.policy, [Start(PROBLEM)] * 2, 2, Decoding(40, 0.7), (0, 1))
+    surveyed = rollouts.survey(*arguments)
+    assert [g.responses for g in surveyed] == [g.responses for g in rollouts.score(rollouts.sample(*arguments))]
+    features = surveyed[0].completions[0].trunk.features
+    assert (features.nbytes, features.base) == (0, None)
+
+
 def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, rollouts):
     problems = [PROBLEM, dataclasses.replace(PROBLEM, trace="ab"), dataclasses.replace(PROBLEM, trace="x" * 1024)]
     trees = sft.trees(rollouts.prompter, problems, max_length=1024)
