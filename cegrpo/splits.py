@@ -56,10 +56,22 @@ def _with_traces(split: Split, source: str, data: ConfigDict, scorer: Scorer) ->
         theorems = Path(data.theorems.replace("{root}", data.root)).expanduser() if data.theorems else None
         problems, untraced = geometry3k_traces(problems, theorems)
         skipped += untraced
-    skipped += [Skipped(problem.id, "no trace") for problem in problems if not problem.trace]
-    problems = [problem for problem in problems if problem.trace]
-    if data.filter_traces:
-        reasons = scorer.rejections([(problem.trace or "", problem.answer, problem.choices) for problem in problems])
-        skipped += [Skipped(problem.id, reason) for problem, reason in zip(problems, reasons, strict=True) if reason]
-        problems = [problem for problem, reason in zip(problems, reasons, strict=True) if not reason]
-    return Split(problems, skipped)
+    traced = _without(
+        Split(problems, skipped), [_unfit(problem.trace, data.max_trace_characters) for problem in problems]
+    )
+    if not data.filter_traces:
+        return traced
+    return _without(traced, scorer.rejections([(p.trace or "", p.answer, p.choices) for p in traced.problems]))
+
+
+def _unfit(trace: str | None, max_characters: int | None) -> str | None:
+    if not trace:
+        return "no trace"
+    return "trace over data.max_trace_characters" if max_characters and len(trace) > max_characters else None
+
+
+def _without(split: Split, reasons: list[str | None]) -> Split:
+    """Skips each problem that has a reason."""
+    pairs = list(zip(split.problems, reasons, strict=True))
+    rejected = [Skipped(problem.id, reason) for problem, reason in pairs if reason]
+    return Split([problem for problem, reason in pairs if not reason], split.skipped + rejected)

@@ -20,7 +20,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: 0 < value < math.inf,
         "*.max_tokens *.max_image_tokens data.limit.* *.tokens_per_device sampler.* *.cpu_seconds *.memory_mb "
         "*.batch_size *.epochs *.learning_rate *_every harvest.problems harvest.responses rl.max_prefix_repeats "
-        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm",
+        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm *_characters",
     ),
     (
         "0 or more",
@@ -47,7 +47,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "train.row_lengths",
     ),
 ]
-_OPTIONAL = "*.steps data.limit.* prompt.instruction"
+_OPTIONAL = "*.steps data.limit.* *_characters prompt.instruction"
 _HARMLESS = (
     "mesh.* sampler.* train.tokens_per_device train.remat sandbox.workers *isolation *.save_every *_trees eval.*"
 )
@@ -55,7 +55,7 @@ _HARMLESS = (
 _FIRST_STAGE = {
     "harvest": "harvest.* rl.temperature rl.top_k rl.top_p",
     "rl": "rl.*",
-    "sft": "sft.* optimizer.* train.* data.*sft data.*rl* data.*validation data.theorems data.filter_traces",
+    "sft": "sft.* optimizer.* train.* data.*sft data.*rl* data.*validation data.theorems data.*trace*",
 }
 
 

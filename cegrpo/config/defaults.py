@@ -27,6 +27,7 @@ def defaults() -> ConfigDict:
                 "limit": {split: placeholder(int) for split in ("sft", "rl", "validation", "test")},
                 "theorems": "",
                 "filter_traces": True,
+                "max_trace_characters": placeholder(int),
             },
             "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
             "train": {"row_lengths": (2048, 4096, 8192, 16384), "tokens_per_device": 4096, "remat": True},

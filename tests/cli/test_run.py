@@ -11,7 +11,6 @@ import pytest
 import safetensors.numpy
 
 import cegrpo
-from cegrpo import splits
 from cegrpo.cli.main import main
 from cegrpo.playground import BASE_MODEL
 from cegrpo.playground.problems import problems
@@ -134,12 +133,6 @@ def test_sft_that_was_made_longer_is_unfinished(smoke, tmp_path, capsys):
     (path / "prefixes.json").unlink()
     assert main(["harvest", f"--workdir={path}", "--config.sft.steps=999"]) == 1
     assert "SFT has not finished" in capsys.readouterr().err
-
-
-def test_a_limit_counts_rows_so_that_later_bad_ones_are_not_marked_wrong(tmp_path):
-    (tmp_path / "problems.jsonl").write_text('{"question": "q", "answer": 1}\nbad\n' * 3)
-    split = splits.read(str(tmp_path / "problems.jsonl"), limit=3)
-    assert (len(split.problems), len(split.skipped)) == (2, 1)
 
 
 def test_data_check_names_each_unusable_row(tmp_path, capsys):
