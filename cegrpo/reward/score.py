@@ -133,18 +133,23 @@ def _first_fault(trace: Trace, verdict: Verdict) -> str | None:
     return next((f"{action.kind}: {fault}" for action, fault in faults if fault), None)
 
 
-_default_scorers: dict[int, Scorer] = {}  # by process id: a fork cannot use its parent's workers
+_default_scorers: dict[
+    tuple[int, bool], Scorer
+] = {}  # The key has the process id: a fork cannot use its parent's workers.
 _default_lock = threading.Lock()
 
 
-def score(response: str, reference: str, choices: Sequence[str] | None = None) -> Score:
+def score(
+    response: str, reference: str, choices: Sequence[str] | None = None, *, require_isolation: bool = True
+) -> Score:
     """The reward of one whole response, with the default weights. With `choices`, `reference` is the letter.
 
-    The first call starts a sandbox that lasts until exit. Raises `SandboxError` where code cannot be isolated.
+    The first call starts a sandbox that lasts until exit. Where the kernel cannot isolate code this raises, unless
+    `require_isolation` is false: then the response's code runs with your rights.
     """
-    pid = os.getpid()
+    key = (os.getpid(), require_isolation)
     with _default_lock:
-        if pid not in _default_scorers:
-            _default_scorers[pid] = Scorer(Sandbox(workers=1))
-            atexit.register(_default_scorers[pid].sandbox.close)
-    return _default_scorers[pid].score_all([(response, reference, choices)])[0]
+        if key not in _default_scorers:
+            _default_scorers[key] = Scorer(Sandbox(workers=1, require_isolation=require_isolation))
+            atexit.register(_default_scorers[key].sandbox.close)
+    return _default_scorers[key].score_all([(response, reference, choices)])[0]

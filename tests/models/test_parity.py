@@ -2,12 +2,7 @@
 
 import dataclasses
 import functools
-import gc
 import json
-import shutil
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,106 +10,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import transformers
-from PIL import Image
 
 import flaxvlm
 from flaxvlm import encoding, pretrained, rotary
 from flaxvlm.attention import attention
 from flaxvlm.layers import LayerNorm, cast, map_weights
-from flaxvlm.model import Inputs
 from flaxvlm.qwen3vl import processing, vision
 from flaxvlm.sharding import make_mesh
-
-torch = pytest.importorskip("torch", reason="the reference model in transformers needs torch")
-
-TOLERANCE = 1e-5
-LENGTH, IMAGE_TOKENS = 56, 16
-RNG = np.random.default_rng(0)
-WIDE = Image.fromarray(RNG.integers(0, 256, (70, 250, 3), np.uint8))  # 2 x 8 tokens.
-TALL = Image.fromarray(RNG.integers(0, 256, (150, 90, 4), np.uint8))  # 5 x 3 tokens, partly transparent.
-ROWS = [("Find x.", WIDE), ("Is AB ∥ CD?", TALL), ("What is 2 + 2?", None)]
-
-
-def reference(folder):
-    """Runs ROWS through transformers alone: its template, tokenizer, image processor and model."""
-    model, report = transformers.Qwen3VLForConditionalGeneration.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values()), report
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)([WIDE, TALL], return_tensors="pt")
-    counts = [*(images.image_grid_thw.prod(1) // 4).tolist(), 0]
-    texts = []
-    for (text, image), count in zip(ROWS, counts, strict=True):
-        content = [{"type": "image"}] * (image is not None) + [{"type": "text", "text": text}]
-        turn = [{"role": "user", "content": content}]
-        turn = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-        texts.append(turn.replace("<|image_pad|>", "<|image_pad|>" * count))
-    batch = tokenizer(texts, padding="max_length", max_length=LENGTH, return_tensors="pt")
-    ids, mask = batch.input_ids, batch.attention_mask
-    kinds = (ids == model.config.image_token_id).int()
-    with torch.no_grad():
-        logits = model(input_ids=ids, attention_mask=mask, mm_token_type_ids=kinds, **images).logits.numpy()
-    positions, _ = model.model.get_rope_index(ids, kinds, images.image_grid_thw, attention_mask=mask)
-    return SimpleNamespace(
-        model=model,
-        ids=ids,
-        images=images,
-        logits=logits,
-        real=mask.numpy() == 1,
-        positions=positions.permute(1, 2, 0).numpy(),
-    )
-
-
-def forward(language, inputs):
-    return language.decoder.logits(language(inputs)[0])
-
-
-class Port:
-    """Runs ROWS through the port, in stages that a fault can replace."""
-
-    forward = staticmethod(jax.jit(forward))
-
-    def __init__(self, model, processor, mesh):
-        self.model, self.processor, self.mesh = model, processor, mesh
-
-    @classmethod
-    def load(cls, folder, mesh=None):
-        mesh = mesh or make_mesh(devices=jax.devices()[:1])
-        return cls(flaxvlm.load(folder, mesh), flaxvlm.load_processor(folder), mesh)
-
-    def prompts(self):
-        return [self.processor.prompt(text, image) for text, image in ROWS]
-
-    def patches(self):
-        return [prompt.patches for prompt in self.prompts()[:2]]
-
-    def inputs(self, dtype=jnp.float32):
-        shape = (len(ROWS), LENGTH)
-        inputs = Inputs(
-            ids=np.zeros(shape, np.int32),
-            positions=np.zeros((*shape, 3), np.int32),
-            end=np.tile(np.arange(1, LENGTH + 1, dtype=np.int32), (len(ROWS), 1)),
-            image_slots=np.full(shape, -1, np.int32),
-            features=np.zeros((len(ROWS), IMAGE_TOKENS, *self.model.tower.feature_shape), dtype),
-        )
-        for row, prompt in enumerate(self.prompts()):
-            length = len(prompt.ids)
-            inputs.ids[row, :length], inputs.positions[row, :length] = prompt.ids, prompt.positions
-            inputs.end[row, :length] = length
-            inputs.image_slots[row, prompt.image_at] = np.arange(len(prompt.image_at))
-        for row, features in enumerate(encoding.encode_images(self.model.tower, self.patches(), self.mesh, dtype)):
-            inputs.features[row, : len(features)] = features
-        return inputs
-
-    def error(self, expected, dtype=jnp.float32):
-        """The largest difference of any real token's logit, as a share of the largest logit."""
-        inputs = self.inputs(dtype)
-        with jax.set_mesh(self.mesh):
-            logits = np.asarray(self.forward(cast(self.model.language, dtype), inputs))
-        error = np.abs(logits - expected.logits)[expected.real].max() / np.abs(expected.logits[expected.real]).max()
-        print(f"error {error:.1e}")
-        return error
+from parity import TOLERANCE, Port, forward, reference
 
 
 @pytest.fixture(scope="module")
@@ -391,54 +294,3 @@ def test_planting_sound_code_keeps_parity(port, expected, monkeypatch):
     text_rotary(5e6, (0, 1, 2, 0, 1, 2, 0, 0))(port, monkeypatch.setattr)
     in_language_code(jax.nn, "gelu", gelu(False))(port, monkeypatch.setattr)
     assert port.error(expected) < TOLERANCE
-
-
-def write_full_size_model(source, folder):
-    """Random bfloat16 weights as transformers saves them, with the published config and tokenizer."""
-    with torch.device("meta"):
-        model = transformers.Qwen3VLForConditionalGeneration(transformers.AutoConfig.from_pretrained(source))
-    model = model.to(torch.bfloat16).to_empty(device="cpu")
-    model.tie_weights()
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        spread = 0.3 if weight.ndim == 1 else (3 / weight[0].numel()) ** 0.5
-        weight.data.uniform_(-spread, spread).add_(weight.ndim == 1 and name.endswith("weight"))
-    model.save_pretrained(folder)
-    for file in source.iterdir():
-        shutil.copyfile(file, folder / file.name)
-
-
-@pytest.mark.full_size
-def test_the_full_2b_model_matches_also_through_the_command_line(shared_data, tmp_path, monkeypatch):
-    monkeypatch.setitem(globals(), "LENGTH", 96)
-    monkeypatch.setitem(globals(), "IMAGE_TOKENS", 80)
-    folder, count = tmp_path / "model", 8
-    write_full_size_model(shared_data / "qwen3vl" / "2B", folder)
-    expected = reference(folder)
-
-    WIDE.save(tmp_path / "wide.png")
-    ids, grid = expected.ids[:1, : expected.real[0].sum()], expected.images.image_grid_thw[:1]
-    greedy = expected.model.generate(
-        input_ids=ids,
-        mm_token_type_ids=(ids == expected.model.config.image_token_id).int(),
-        pixel_values=expected.images.pixel_values[: grid.prod()],
-        image_grid_thw=grid,
-        do_sample=False,
-        max_new_tokens=count,
-        suppress_tokens=[*range(151652, 151657), *range(151669, 151936)],
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
-    tokens, logprobs = greedy.sequences[0, -count:].tolist(), torch.cat(greedy.scores).log_softmax(-1).amax(-1).numpy()
-    del expected.model, greedy
-    gc.collect()
-
-    flags = [f"--model={folder}", f"--image={tmp_path / 'wide.png'}", f"--question={ROWS[0][0]}"]
-    command = [sys.executable, "-m", "cegrpo", "generate", *flags, "--plain", f"--max_new_tokens={count}", "--json"]
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
-    print(f"tokens {tokens}, log-probability gap {np.abs(result['logprobs'] - logprobs).max():.1e}")
-    assert (result["prompt_ids"], result["token_ids"]) == (ids[0].tolist(), tokens)
-    np.testing.assert_allclose(result["logprobs"], logprobs, atol=1e-4)
-    assert Port.load(folder).error(expected) < TOLERANCE

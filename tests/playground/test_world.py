@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -10,6 +11,8 @@ from cegrpo.playground import BASE_MODEL, lessons, pretrain, teacher
 from cegrpo.playground.figures import FIGURES, THEOREMS
 from cegrpo.playground.problems import problems
 from cegrpo.playground.puzzles import SPLITS, puzzles_by_kind
+
+score = functools.partial(cegrpo.score, require_isolation=False)
 
 
 def measure(points, name):
@@ -53,8 +56,8 @@ def test_a_right_trace_of_each_kind_earns_the_full_reward_and_a_mistaken_one_sta
     kinds, mistaken = set(), []
     for puzzle, *_ in puzzles_by_kind("sft"):
         answer, trace = str(puzzle.solve()[-1].value), teacher.trace(puzzle, puzzle.solve())
-        assert cegrpo.score(trace, answer).total == 1.3, trace
-        mistaken.append(cegrpo.score(teacher.trace(puzzle, puzzle.solve(THEOREMS)), answer).total)
+        assert score(trace, answer).total == 1.3, trace
+        mistaken.append(score(teacher.trace(puzzle, puzzle.solve(THEOREMS)), answer).total)
         kinds |= {event.kind for event in cegrpo.parse(trace).events}
     assert kinds == {"think", "reference", "auxiliary", "coordinate"}
     assert set(mistaken) == {0.3, 1.3}
