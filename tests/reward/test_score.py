@@ -25,8 +25,8 @@ def score(scorer, response):
 
 
 def test_the_public_score_gives_the_example_full_marks(isolated):
-    assert cegrpo.score(TRACE, ANSWER, require_isolation=False) == FULL
-    assert cegrpo.score(variant(answer="B"), "B", ["4", "5"], require_isolation=False) == FULL
+    assert cegrpo.score(TRACE, ANSWER) == FULL
+    assert cegrpo.score(variant(answer="B"), "B", ["4", "5"]) == FULL
 
 
 def test_the_public_score_works_in_a_forked_pool(isolated):
