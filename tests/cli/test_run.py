@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 of the base model)
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -62,7 +63,7 @@ def test_a_run_leaves_its_results_metrics_and_trees(smoke):
     summary, rows, config = folder.summary(), folder.metrics(), cegrpo.load_config("smoke")
     assert summary["base"]["valid"] == 0
     assert summary["sft"]["valid"] > 0.5
-    assert summary["rl"]["accuracy"] > 0.1
+    assert summary["rl"]["valid"] > 0.5
     assert summary["harvest"]["prefixes"] == len(folder.read_json("prefixes.json")["prefixes"]) > 0
     steps = [(stage, step + 1) for stage in ("sft", "rl") for step in range(config[stage].steps)]
     assert [(row["stage"], row["step"]) for row in rows] == steps

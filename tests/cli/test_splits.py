@@ -26,7 +26,7 @@ def data(tmp_path, rows, **settings):
 
 def test_sft_keeps_only_traces_that_fit_and_pass_the_filter(tmp_path, scorer):
     rows = [{"id": "good"}, {"id": "none", "trace": None}, {"id": "wrong", "answer": 6}]
-    rows.append({"id": "long", "trace": examples.TRACE + " "})
+    rows.append({"id": "long", "trace": examples.TRACE.replace("PLAN:", "PLAN: First,")})
     split = splits.load(data(tmp_path, rows, max_trace_characters=len(examples.TRACE)), "sft", scorer)
     assert [problem.id for problem in split.problems] == ["good"]
     assert {row.id: row.reason.split()[0] for row in split.skipped} == {
