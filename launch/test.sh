@@ -3,4 +3,5 @@
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 cd "$ROOT"
-exec pytest --numprocesses=2 --dist=loadfile "$@"
+# In the order collected, the longest file starts first.
+exec pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder "$@"
