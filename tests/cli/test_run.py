@@ -28,7 +28,7 @@ def cli(tmp_path_factory):
     }
 
     def run(*arguments):
-        command = [sys.executable, "-m", "cegrpo", *map(str, arguments), "--json"]
+        command = [sys.executable, "-P", "-m", "cegrpo", *map(str, arguments), "--json"]  # -P: the installed one.
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
