@@ -23,13 +23,8 @@ class Span:
     end: int
 
 
-def decode(pieces: Sequence[bytes]) -> str:
-    """The text of a response, from each token's bytes. Invalid UTF-8 becomes U+FFFD."""
-    return b"".join(pieces).decode("utf-8", "replace")
-
-
 def event_spans(pieces: Sequence[bytes]) -> list[Span]:
-    """The span of each event of `parse(decode(pieces))`, in order. Raises `ProtocolError` as that does."""
+    """The span of each event, in order, given each token's bytes. Raises `ProtocolError` as `parse` does."""
     # Unlike U+FFFD, an escaped byte encodes back to one byte. The parser treats the two alike.
     text = b"".join(pieces).decode("utf-8", "surrogateescape")
     token_ends = list(accumulate(map(len, pieces)))

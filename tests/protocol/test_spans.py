@@ -4,9 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cegrpo.protocol.spans import Span, decode, event_spans
+from cegrpo.protocol.spans import Span, event_spans
 from cegrpo.protocol.trace import ProtocolError, parse
 from examples import TRACE
+
+
+def decode(pieces):
+    return b"".join(pieces).decode(errors="replace")
 
 
 def test_a_tag_that_begins_inside_a_token_is_cut_before_that_token():

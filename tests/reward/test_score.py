@@ -6,7 +6,7 @@ import pytest
 
 import cegrpo
 from cegrpo.protocol.prompts import INSTRUCTION
-from cegrpo.protocol.spans import decode, event_spans
+from cegrpo.protocol.spans import event_spans
 from cegrpo.protocol.trace import parse, render
 from cegrpo.reward.score import RewardWeights, Score, Scorer
 from examples import ANSWER, TRACE
@@ -58,8 +58,8 @@ def test_a_continuation_is_scored_only_with_its_prefix(scorer):
     pieces = [TRACE.encode()[i : i + 3] for i in range(0, len(TRACE.encode()), 3)]
     for span in event_spans(pieces):
         prefix, continuation = pieces[: span.start], pieces[span.start :]
-        assert score(scorer, decode([*prefix, *continuation, b""])) == FULL
-        assert score(scorer, decode(continuation)).total == -1
+        assert score(scorer, b"".join([*prefix, *continuation, b""]).decode()) == FULL
+        assert score(scorer, b"".join(continuation).decode()).total == -1
 
 
 def test_a_batch_keeps_its_order_and_each_term(scorer):
