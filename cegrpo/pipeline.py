@@ -21,6 +21,7 @@ from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.evaluation.evaluate import Outcome, blanked, evaluate, summarize
 from cegrpo.generation import compute_dtype, model_source
 from cegrpo.prompter import INSTRUCTION_FILE, Prompter, instruction_of
+from cegrpo.responder import Responder
 from cegrpo.reward import custom
 from cegrpo.reward.sandbox import Sandbox
 from cegrpo.reward.score import Scorer
@@ -123,6 +124,14 @@ class Run(contextlib.ExitStack):
             self.folder.add_to_summary(name, result)
             log.info("%s: accuracy %.3f, valid %.3f", name, result["accuracy"], result["valid"])
         return self.folder.summary()[stage]
+
+    def responder(self, stage: str | None = None, instruction: str | None = None) -> Responder:
+        """What answers problems with a stage's best weights, by default the latest stage's with its instruction."""
+        stage = stage or self._latest_stage()
+        self._prepare()
+        prompter = self._prompter if instruction is None else self._prompter.with_instruction(instruction)
+        rollouts = dataclasses.replace(self._rollouts, prompter=prompter)
+        return Responder(rollouts, self._policy(stage), stage, self._best_step(stage))
 
     def export(self, destination: Path, stage: str | None = None) -> None:
         """Writes a stage's best weights, in the dtype in which they were run, as a Hugging Face folder."""

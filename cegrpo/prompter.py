@@ -49,6 +49,10 @@ class Prompter:
         self._cache: collections.OrderedDict[Problem, Trunk | Skipped] = collections.OrderedDict()
         self._cached_bytes = 0
 
+    def with_instruction(self, instruction: str) -> "Prompter":
+        limits = (self._max_tokens, self._max_image_tokens)
+        return Prompter(self.processor, self.tower, self._mesh, self._dtype, instruction, *limits)
+
     def trunks(self, problems: Sequence[Problem]) -> list[Trunk | Skipped]:
         """Each problem's prompt, or why it has none. A prompt over the limit is never cut."""
         new = [problem for problem in dict.fromkeys(problems) if problem not in self._cache]

@@ -23,6 +23,8 @@ def defaults() -> ConfigDict:
                 "rl": "{root}/rl.jsonl",
                 "validation": "{root}/validation.jsonl",
                 "test": "{root}/test.jsonl",
+                "prepared": "",
+                "mix": {"sft": (), "rl": ()},
                 "rl_share": 0.25,
                 "limit": {split: placeholder(int) for split in ("sft", "rl", "validation", "test")},
                 "theorems": "",

@@ -1,0 +1,7 @@
+"""`cegrpo data prepare`."""
+
+from cegrpo.cli.command import Commands
+
+
+def add(data: Commands) -> None:
+    pass
