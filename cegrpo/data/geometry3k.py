@@ -19,10 +19,22 @@ def rows(path: Path, split: str | None) -> Iterator[Problem | Skipped]:
                 yield Skipped(folder.name, str(error))
 
 
+def splits_in(path: Path) -> list[str]:
+    """The splits whose unpacked folders are in `path`. A folder of parquet files is none."""
+    return [name for name in SPLITS if (path / name).is_dir() and not any((path / name).glob("*.parquet"))]
+
+
+def is_original(path: Path) -> bool:
+    """Whether `path` is part of the authors' own layout, and not PGPS9K's copy or a parquet one."""
+    if path.is_file():
+        return path.name == "data.json" or path.suffix == ".zip"
+    return bool(splits_in(path)) or any(any(path.glob(name)) for name in ("*/data.json", "test.zip", "train.zip"))
+
+
 def _split_folders(path: Path, split: str | None) -> list[Path]:
     if not path.is_dir():
         raise DataError(f"{path} is not a folder; Geometry3K's archives must be unpacked")
-    present = [name for name in SPLITS if (path / name).is_dir()]
+    present = splits_in(path)
     if split is None and present:
         return [path / name for name in present]
     if split in present:
@@ -30,7 +42,9 @@ def _split_folders(path: Path, split: str | None) -> list[Path]:
     if present:
         raise DataError(f"{path} has no split {split!r}; it has {', '.join(present)}")
     if not any(path.glob("*/data.json")):
-        raise DataError(f"{path} holds neither the folders {', '.join(SPLITS)} nor problem folders with a data.json")
+        raise DataError(
+            f"{path} holds neither the folders {', '.join(SPLITS)} nor problem folders; unpack its archives"
+        )
     # Giving one folder for every split would evaluate on the training problems.
     if split not in (None, path.name):
         raise DataError(f"{path} is the folder of one split, not of {split!r}; give the folder that holds the splits")
@@ -49,6 +63,8 @@ def _problem(folder: Path) -> Problem:
     choices = record.pop("compact_choices", None) or record.get("choices")
     if not choices:
         raise DataError("no choices")
+    if solution := str(record.get("detailed_solution") or "").strip():
+        record["solution"] = solution
     return make_problem(
         folder.name,
         # The names that questions use are printed here. img_diagram_point.png writes the annotators' over them.

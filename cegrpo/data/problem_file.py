@@ -1,91 +1,134 @@
-"""Reads problem files: JSON Lines with one problem on each line."""
+"""Reads problem files: any table whose columns are a problem's fields, are mapped to them, or are EasyR1's."""
 
-from collections.abc import Iterator
+import ast
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from cegrpo.data.naming import FIELDS
 from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.data.records import MAX_ROW_CHARS, as_text, make_problem, parse_record
+from cegrpo.data.records import as_text, make_problem
+from cegrpo.data.rows import Row, convert, split_patterns
+from cegrpo.data.stores import Store, first_match
 
-_FIELDS = ("id", "image", "question", "answer", "choices", "trace")
-_MISNAMED_IMAGE = ("images", "image_path", "image_file", "image_url", "img", "img_path", "file_name", "diagram")
-
-
-def rows(path: Path, split: str | None) -> Iterator[Problem | Skipped]:
-    """One result for each line that is not blank. A row with no id is called "line N"."""
-    if split is not None:
-        raise DataError(f"{path} is a problem file, which has no splits, but split {split!r} was asked for")
-    for place, record in records(path):
-        id = place
-        try:
-            if isinstance(record, DataError):
-                raise record
-            fields, metadata = _divide(record)
-            id = as_text(fields.pop("id", None), "id") or place
-            image = _image(fields, metadata, path.parent)
-            yield make_problem(
-                id,
-                image,
-                question=fields.get("question"),
-                answer=fields.get("answer"),
-                choices=fields.get("choices"),
-                trace=fields.get("trace"),
-                metadata=metadata,
-            )
-        except DataError as error:
-            yield Skipped(id, str(error))
+_EASYR1 = {"question": "problem", "image": "images"}
+_MISNAMED_IMAGE = (
+    *("images", "image_path", "image_file", "image_url", "img", "img_path"),
+    *("file_name", "diagram", "decoded_image"),
+)
+_ABSENT = object()
 
 
-def records(path: Path) -> list[tuple[str, dict[str, Any] | DataError]]:
-    """("line N", its object or what is wrong with it) for a JSON Lines file. A DataError if it is no such file."""
-    found: list[tuple[str, dict[str, Any] | DataError]] = []
-    try:
-        for number, line in enumerate(_lines(path), start=1):
-            if line.strip() or len(line) > MAX_ROW_CHARS:
-                try:
-                    found.append((f"line {number}", parse_record(line)))
-                except DataError as error:
-                    found.append((f"line {number}", error))
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
-    if found and all(isinstance(record, DataError) for _, record in found):
-        raise DataError(f"{path} is not UTF-8 JSON Lines, one object on each line ({found[0][0]}: {found[0][1]})")
-    return found
+def files(store: Store, split: str | None) -> list[Path]:
+    """The file that the store names, or a folder's files of one split. Empty if no split is named and none is seen."""
+    if store.is_file(store.path):
+        if split is not None:
+            raise DataError(f"{store.label} is a problem file, which has no splits, but split {split!r} was asked for")
+        return [store.path]
+    shards = first_match(store, ("*.parquet", "data/*.parquet"))
+    present = sorted({shard.stem.partition("-")[0] for shard in shards})
+    if split is None:
+        if len(present) > 1:
+            raise DataError(f"{store.label} has the splits {', '.join(present)}; add #split=NAME")
+        return shards
+    if found := first_match(store, split_patterns(split)):
+        return found
+    raise DataError(f"{store.label} has no split {split!r}" + (f"; it has {', '.join(present)}" if present else ""))
 
 
-def _lines(path: Path) -> Iterator[str]:
-    """The file's lines, each cut just past the size limit so that a huge one is never held whole."""
-    with path.open(encoding="utf-8-sig") as file:
-        while line := file.readline(MAX_ROW_CHARS + 1):
-            rest = line
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(MAX_ROW_CHARS)
-            yield line.removesuffix("\n").removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
+def rows(store: Store, files: list[Path], columns: Mapping[str, str]) -> Iterator[Problem | Skipped]:
+    """One result for each row. `columns` names the column of a field, where that is not the field's own name."""
+    return convert(store, files, lambda record: _id(record, columns), lambda row: problem(row, columns))
 
 
-def _divide(record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The known fields, whatever their case, and the others."""
-    fields, metadata = {}, {}
-    for key, value in record.items():
-        name = key.strip().lower()
-        if name in _FIELDS and name not in fields and (name == key or name not in record):
-            fields[name] = value
+def is_easyr1(record: Mapping[str, Any]) -> bool:
+    return _key(record, "problem") is not None and _key(record, "question") is None
+
+
+def problem(row: Row, columns: Mapping[str, str]) -> Problem:
+    """The problem in a row, or a DataError."""
+    record, metadata, fields = row.record, dict(row.record), {}
+    implied = _EASYR1 if is_easyr1(record) else {}
+    for field in FIELDS:
+        if field in columns:
+            value = _mapped(record, field, columns[field], metadata)
         else:
-            metadata[key] = value
-    return fields, metadata
-
-
-def _image(fields: dict[str, Any], metadata: dict[str, Any], folder: Path) -> Path | None:
+            key = _key(record, field) or _key(record, implied.get(field, field))
+            value = _ABSENT if key is None else record[key]
+            metadata.pop(key or "", None)
+        if value is not _ABSENT:
+            fields[field] = value
+    for field in ("question", "answer"):
+        if field not in fields:
+            raise DataError(f"no {field}: name its column with #{field}=COLUMN, out of {_names(record)}")
     if "image" not in fields:
         # Otherwise a whole data set would train as text-only without a word.
         for key, value in metadata.items():
             if key.lower() in _MISNAMED_IMAGE and value:
-                raise DataError(f'has "{key}" but no "image"; rename it, or add "image": null for a text-only problem')
-    image = fields.get("image")
-    if image is None:
-        return None
-    if not isinstance(image, str) or not image.strip() or image.startswith(("http://", "https://", "data:")):
-        raise DataError("image must be the path of a file, or null for a text-only problem")
-    return folder / as_text(image, "image").replace("\\", "/")
+                hint = f'add #image={key} to the source, or "image": null for a text-only problem'
+                raise DataError(f'has "{key}" but no "image"; {hint}')
+    question, choices = as_text(fields["question"], "question"), fields.get("choices")
+    if implied or "question" in columns:
+        question = question.replace("<image>", "")  # Other trainers' mark for where the image goes.
+    return make_problem(
+        row.id,
+        row.image(fields.get("image")),
+        question=question,
+        answer=fields["answer"],
+        choices=_list_in_cell(choices) if isinstance(choices, str) else choices,
+        trace=fields.get("trace"),
+        metadata=metadata | ({"solution": fields["solution"]} if "solution" in fields else {}),
+    )
+
+
+def _key(record: Mapping[str, Any], name: str) -> str | None:
+    """The key `name`, or else one that differs from it in case or spaces."""
+    return name if name in record else next((key for key in record if key.strip().lower() == name.lower()), None)
+
+
+def _lookup(value: Any, column: str) -> Any:
+    """A column's value. Dots lead into nested objects and lists."""
+    if isinstance(value, dict) and (key := _key(value, column)) is not None:
+        return value[key]
+    if isinstance(value, list):
+        return _lookup({str(index): item for index, item in enumerate(value)}, column)
+    outer, dot, inner = column.partition(".")
+    return _lookup(_lookup(value, outer), inner) if dot and isinstance(value, dict) else _ABSENT
+
+
+def _id(record: dict[str, Any], columns: Mapping[str, str]) -> Any:
+    value = _lookup(record, columns.get("id", "id"))
+    return None if value is _ABSENT else value
+
+
+def _mapped(record: dict[str, Any], field: str, column: str, metadata: dict[str, Any]) -> Any:
+    """The value of a mapped field, whose columns it takes out of `metadata`. Choices may be A+B+C+D."""
+    names = column.split("+") if field == "choices" and _key(record, column) is None else [column]
+    values = [_lookup(record, name) for name in names]
+    for name, value in zip(names, values, strict=True):
+        if value is _ABSENT:
+            raise DataError(f"has no column {name!r} for its {field}, only {_names(record)}")
+        metadata.pop(_key(record, name) or "", None)
+    if len(names) == 1:
+        return values[0]
+    while values and values[-1] in (None, ""):  # A question with fewer options than the table has columns.
+        values.pop()
+    return values
+
+
+def _list_in_cell(text: str) -> Any:
+    """A list that a table holds as text: in JSON, or as pandas writes it. Other text is left to be refused."""
+    try:
+        return json.loads(text) if text.lstrip().startswith("[") else text
+    except (ValueError, RecursionError):
+        pass
+    try:
+        # NumPy's ['a' 'b'] parses as one option, and is refused for that.
+        return ast.literal_eval(text.strip()) if len(text) < 10_000 else text
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return text
+
+
+def _names(record: Mapping[str, Any]) -> str:
+    return ", ".join(map(repr, record))[:200]

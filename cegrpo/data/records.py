@@ -1,6 +1,7 @@
 """What every reader does to a row: JSON text to a record, and a record's fields to a problem."""
 
 import collections
+import dataclasses
 import json
 import math
 import re
@@ -13,28 +14,57 @@ from cegrpo.data.problem import DataError, Problem
 
 MAX_ROW_CHARS = 1_000_000
 MAX_DEPTH = 32
+_TOO_LONG = f"over the limit of {MAX_ROW_CHARS:,} characters"
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """A JSON object as it was written, so that a repeated key is found and blamed on its own row."""
+
+    items: list[tuple[str, Any]]
 
 
 def parse_record(text: str) -> dict[str, Any]:
-    """The JSON object in `text`, or a DataError. NaN, which data frames write for an empty cell, reads as null."""
+    """The JSON object in `text`, as `to_record` gives it, or a DataError."""
     if len(text) > MAX_ROW_CHARS:
-        raise DataError(f"over the limit of {MAX_ROW_CHARS:,} characters")
-    too_deep = DataError(f"nested deeper than the limit of {MAX_DEPTH} levels")
+        raise DataError(_TOO_LONG)
     try:
-        record = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_constant)
+        value = json.loads(text, object_pairs_hook=Pairs)
     except RecursionError:
-        raise too_deep from None
+        raise DataError(_TOO_DEEP) from None
     except ValueError as error:
         raise DataError(f"bad JSON: {error}") from None
-    if not isinstance(record, dict):
+    return to_record(value)
+
+
+def to_record(row: Any) -> dict[str, Any]:
+    """A row as JSON values and bytes, or a DataError. NaN, which data frames write for an empty cell, is null."""
+    size = 0
+
+    def plain(value: Any, depth: int) -> Any:
+        nonlocal size
+        size += len(value) if isinstance(value, str) else 1
+        if size > MAX_ROW_CHARS:
+            raise DataError(_TOO_LONG)
+        if isinstance(value, float):
+            return None if math.isnan(value) else value
+        if not isinstance(value, Pairs | dict | list | tuple):
+            return value if isinstance(value, str | int | bytes | None) else str(value)  # Parquet's dates and decimals.
+        if depth == MAX_DEPTH:
+            raise DataError(_TOO_DEEP)
+        if isinstance(value, list | tuple):
+            return [plain(item, depth + 1) for item in value]
+        pairs = value.items if isinstance(value, Pairs) else value.items()
+        record = {key: plain(item, depth + 1) for key, item in pairs}
+        if len(record) < len(pairs):
+            [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+            raise DataError(f"bad JSON: the key {key!r} appears more than once")
+        return record
+
+    if not isinstance(row, Pairs | dict):
         raise DataError("not a JSON object")
-    level: list[Any] = [record]
-    for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return record
+    return plain(row, 0)
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -50,7 +80,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def as_text(value: Any, field: str) -> str:
     """A string, number or boolean as stripped text, and null as "". Anything else is a DataError."""
-    if isinstance(value, dict | list) or (isinstance(value, float) and not math.isfinite(value)):
+    if isinstance(value, dict | list | bytes) or (isinstance(value, float) and not math.isfinite(value)):
         raise DataError(f"{field} must be text or a finite number")
     text = "" if value is None else str(value).strip()
     if re.search("[\ud800-\udfff]", text):  # JSON can spell one, but no tokenizer takes it.
@@ -69,29 +99,27 @@ def make_problem(
     metadata: Mapping[str, Any],
 ) -> Problem:
     """A problem from raw JSON values, or a DataError that names the field at fault."""
-    question, answer, options = as_text(question, "question"), as_text(answer, "answer"), _options(choices)
+    question, answer, options = as_text(question, "question"), as_text(answer, "answer"), read_options(choices)
     if not question:
         raise DataError("no question")
     if not answer:
         raise DataError("no answer")
     if options:
         answer = _letter(answer, options)
-    return Problem(id, image, question, answer, options, as_text(trace, "trace") or None, metadata)
+    return Problem(id, image, question, answer, options, as_text(trace, "trace") or None, without_bytes(dict(metadata)))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} appears more than once")
-    return record
+def without_bytes(value: Any) -> Any:
+    """`value` with null for any bytes, so that it is JSON."""
+    if isinstance(value, dict):
+        return {key: without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_bytes, value))
+    return None if isinstance(value, bytes) else value
 
 
-def _constant(name: str) -> float | None:
-    return None if name == "NaN" else float(name)
-
-
-def _options(choices: Any) -> tuple[str, ...] | None:
+def read_options(choices: Any) -> tuple[str, ...] | None:
+    """A list of choices as texts without their letters, or None for no list."""
     if choices in (None, [], ""):
         return None
     if not isinstance(choices, list) or not 2 <= len(choices) <= len(string.ascii_uppercase):

@@ -2,68 +2,87 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
-from cegrpo.data import geometry3k, problem_file
+from cegrpo.data import datasets, geometry3k, naming, problem_file
+from cegrpo.data.datasets import DATASETS
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.data.stores import Disk, open_store
+from cegrpo.reward.grading import MAX_LENGTH, grade
 
-Reader = Callable[[Path, str | None], Iterable[Problem | Skipped]]
-
-READERS: dict[str, Reader] = {"geometry3k": geometry3k.rows}
+_FORMS = ", ".join(f"{name}:PATH" for name in sorted(DATASETS, key=lambda name: name != "geometry3k"))
 
 
 def read(source: str, split: str | None = None, limit: int | None = None) -> tuple[list[Problem], list[Skipped]]:
-    """Reads every row of a source, in order, and decodes every image once to check it.
+    """The usable problems among the first `limit` results of `rows`, and each other row with its reason."""
+    found = list(itertools.islice(rows(source, split), limit))
+    return [row for row in found if isinstance(row, Problem)], [row for row in found if isinstance(row, Skipped)]
+
+
+def rows(source: str, split: str | None = None) -> Iterator[Problem | Skipped]:
+    """Streams every row of a source, in order, and decodes every image to check it. Only the ids stay in memory.
+
+    Of usable rows with one id, the first is kept.
 
     Args:
-        source: The path of a problem file, or `NAME:PATH` with a name from `READERS`.
-        split: One of the data set's splits, or None for all. A problem file has none.
-        limit: Reads only the first so many rows, usable or not.
-
-    Returns:
-        The usable problems, and each other row with its reason. Of usable rows with one id, the first is kept.
+        source: `[NAME:]PLACE[#KEY=VALUE,...]`, with a name from `DATASETS`. docs/data.md has the syntax.
+        split: As `#split=`. By default a benchmark's test rows, but every split of an unpacked Geometry3K.
 
     Raises:
         DataError: The source cannot be read, has no rows, or lacks the split.
     """
-    problems: dict[str, Problem] = {}
-    skipped: list[Skipped] = []
-    decoded: set[Path | bytes] = set()
+    ids: set[str] = set()
+    decoded, empty = None, True
     try:
-        reader, path = _locate(source)
-        rows = list(itertools.islice(reader(path, split), limit))
+        for row in _unchecked(naming.parse(source, DATASETS), split):
+            empty = False
+            try:
+                if isinstance(row, Problem):
+                    if row.id in ids:
+                        raise DataError("duplicate id")
+                    _check_answer(row)
+                    if row.image is not None and row.image != decoded:
+                        open_image(row.image)
+                        decoded = row.image
+                    ids.add(row.id)
+            except DataError as error:
+                row = Skipped(row.id, str(error))
+            yield row
     except OSError as error:
-        raise DataError(f"cannot read {source}: {error.strerror}") from error
-    if not rows:
-        raise DataError(f"{path} has no rows")
-    for row in rows:
-        if isinstance(row, Skipped):
-            skipped.append(row)
-            continue
-        try:
-            if row.id in problems:
-                raise DataError("duplicate id")
-            if row.image is not None and row.image not in decoded:
-                open_image(row.image)
-                decoded.add(row.image)
-            problems[row.id] = row
-        except DataError as error:
-            skipped.append(Skipped(row.id, str(error)))
-    return list(problems.values()), skipped
+        raise DataError(f"cannot read {source}: {error.strerror or error}") from error
+    if empty:
+        raise DataError(f"{source} has no rows")
 
 
-def _locate(source: str) -> tuple[Reader, Path]:
-    name, colon, rest = source.partition(":")
-    reader = READERS.get(name.lower()) if colon else None
-    path = Path(rest if reader else source).expanduser().absolute()
-    if reader is None:
-        forms = ", ".join(f"{known}:PATH" for known in READERS)
-        if path.is_dir():
-            raise DataError(f"{path} is a folder; give a problem file, or name its data set: {forms}")
-        if colon and re.fullmatch(r"[\w-]{2,}", name) and not path.exists():
-            raise DataError(f"unknown data set {name!r}; give a problem file, or one of: {forms}")
-    if not path.exists():
-        raise DataError(f"{path} does not exist")
-    return reader or problem_file.rows, path
+def absolute(source: str) -> str:
+    """`source` with its path made absolute, if it has one that exists. Any other text comes back as it is."""
+    head, place, options = naming.divide(source, DATASETS)
+    return f"{head}{Path(place).expanduser().resolve()}{options}" if naming.exists(place) else source
+
+
+def _check_answer(problem: Problem) -> None:
+    if len(problem.answer) > MAX_LENGTH:
+        raise DataError(f"its answer is over the limit of {MAX_LENGTH:,} characters")
+    if not problem.judge_only and not grade(problem.answer, problem.answer, problem.choices):
+        raise DataError(f"its answer {problem.answer[:40]!r} does not match itself, so no response could be right")
+
+
+def _unchecked(source: naming.Source, split: str | None) -> Iterator[Problem | Skipped]:
+    if split and source.split and split != source.split:
+        raise DataError(f"the source names split {source.split!r}, but split {split!r} was asked for")
+    split = split or source.split
+    unknown = re.match(r"([\w-]{2,}):", source.place)
+    if unknown and not (source.name or source.place.startswith(naming.HUB) or naming.exists(source.place)):
+        raise DataError(f"unknown data set {unknown[1]!r}; give a problem file, or one of: {_FORMS}")
+    store = open_store(source.place)
+    if source.name == "geometry3k" and isinstance(store, Disk) and geometry3k.is_original(store.path):
+        return geometry3k.rows(store.path, split)
+    if source.name:
+        return datasets.rows(source.name, store, split)
+    if not (files := problem_file.files(store, split)):
+        raise DataError(
+            f"{store.label} is a folder; give a problem file, add #split=NAME, or name its data set: {_FORMS}"
+        )
+    return problem_file.rows(store, files, source.columns)

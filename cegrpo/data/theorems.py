@@ -6,7 +6,7 @@ import itertools
 import re
 from pathlib import Path
 
-from cegrpo.data import problem_file
+from cegrpo.data import tables
 from cegrpo.data.diagram import TOLERANCE, Diagram, distance
 from cegrpo.data.logic_forms import Form, parse_form
 from cegrpo.data.problem import DataError
@@ -26,7 +26,8 @@ class Solution:
 def read_solutions(path: Path) -> dict[str, Solution]:
     """By Geometry3K id, from JSON Lines of FormalGeo7K records. A DataError for a bad line, or if none is linked."""
     solutions = {}
-    for place, record in problem_file.records(path):
+    for entry in tables.entries(path):
+        place, record = entry.name, entry.record
         if isinstance(record, DataError):
             raise DataError(f"{path}, {place}: {record}")
         if link := re.fullmatch(r"geometry3k-(\d+)", str(record.get("source")), re.IGNORECASE):

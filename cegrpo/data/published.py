@@ -1,0 +1,206 @@
+"""The problem in one row of each published data set. docs/data.md says what is taken from where."""
+
+import dataclasses
+import re
+import string
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cegrpo.data import tables
+from cegrpo.data.problem import DataError, Problem
+from cegrpo.data.records import as_text, make_problem, read_options
+from cegrpo.data.rows import Row
+from cegrpo.reward.grading import grade
+
+Converter = Callable[[Row], Problem | None]
+
+_EMBEDDED = ("decoded_image", "image", "images")
+_IN_IMAGE = "Answer the question shown in the image."
+
+
+def _problem(
+    row: Row, image: tuple[str, Sequence[str]], used: str, question: Any, answer: Any, choices: Any = None, **extra: Any
+) -> Problem:
+    """`image` is the field with its name and the folders to look in. Fields that are not `used` become metadata."""
+    field, folders = image
+    # A parquet copy holds the image itself, beside or in place of its name.
+    embedded = (row.record[key] for key in _EMBEDDED if isinstance(row.record.get(key), dict | list | bytes))
+    found = row.image(next(embedded, None) or row.record.get(field) or None, folders)
+    if found is None:
+        raise DataError("no image")
+    metadata = {key: value for key, value in row.record.items() if key not in (*_EMBEDDED, *used.split())}
+    return make_problem(row.id, found, question=question, answer=answer, choices=choices, metadata=metadata | extra)
+
+
+def _text(row: Row, field: str) -> str:
+    return as_text(row.record.get(field), field).replace("\r\n", "\n")
+
+
+def _letters_at(pattern: str, text: str) -> tuple[str, list[str] | None]:
+    """What comes before options that `pattern` labels A, B, C and so on, and the options."""
+    before, *parts = re.split(pattern, text)
+    letters, options = "".join(parts[::2]).upper(), [option.strip() for option in parts[1::2]]
+    lettered = len(letters) > 1 and string.ascii_uppercase.startswith(letters) and all(options)
+    return (before, options) if lettered else (text, None)
+
+
+def _listed_choices(text: str) -> tuple[str, list[str] | None]:
+    """The question before a line "Choices:", and the options of the "A:40°" lines after it."""
+    question, *rest = re.split(r"(?:^|\n) ?Choices?:", text, maxsplit=1)
+    before, options = _letters_at(r"\n ?([A-Z]) ?[.:]", "".join(rest))
+    if not options or before.strip():
+        return text, None
+    options[-1] = re.sub(r"\n\d+$", "", options[-1])  # A few rows end in a stray row number.
+    return question, options
+
+
+def _letter_of(value: str, options: Sequence[str]) -> str | None:
+    """The letter of the first option that is `value`, in its text or else in what it is worth."""
+    letters = string.ascii_uppercase[: len(options)]
+    if value in options:
+        return letters[options.index(value)]
+    return next((letter for letter in letters if grade(value, letter, options)), None)
+
+
+def mathverse() -> Converter:
+    """Vision Only rows have no text, so the judge's question and the options come from the problem's first version."""
+    questions: dict[str, str] = {}
+
+    def convert(row: Row) -> Problem:
+        text, answer, index = _text(row, "question"), _text(row, "answer"), _text(row, "problem_index")
+        version = _text(row, "problem_version")
+        if text:
+            questions.setdefault(index, text)
+        full = text or _text(row, "question_for_eval") or questions.get(index, "")
+        question, options = _listed_choices(full)
+        letters = re.findall("[A-Z]", answer) if re.fullmatch(r"\(?[A-Z]\)?(?:[\s,]+[A-Z])*", answer) else []
+        if options and not letters and (letter := _letter_of(answer, options)):
+            letters = [letter]
+        if not options or not letters or max(letters) > string.ascii_uppercase[len(options) - 1]:
+            question, options, letters = full, None, []
+        extra: dict[str, Any] = {"version": version, "judge_question": full or _IN_IMAGE}
+        if not text and version == "Vision Only":
+            is_choice = options or row.record.get("question_type") == "multi-choice"
+            question = _IN_IMAGE + (" Give the letter of the right option." if is_choice else "")
+            options, extra = None, extra | {"choices_in_image": options}
+        elif not text:
+            raise DataError("no question")
+        used = "question answer query_wo query_cot question_for_eval"
+        problem = _problem(row, ("image", ("images", ".")), used, question, (letters or [answer])[0], options, **extra)
+        return dataclasses.replace(problem, answer=", ".join(letters) or answer)
+
+    return convert
+
+
+def visonlyqa(row: Row) -> Problem:
+    question, options = _letters_at(r" \(([a-z])\) ", _text(row, "question") + " ")
+    used = "question answer prompt_reasoning prompt_no_reasoning"
+    return _problem(row, ("image_path", ("..", ".")), used, question, row.record.get("answer"), options)
+
+
+def mathvista_gps(row: Row) -> Problem | None:
+    about = row.record.get("metadata")
+    if not isinstance(about, dict) or "context" not in about:
+        raise DataError("no metadata.context, which tells the geometry rows from the others")
+    if about["context"] != "geometry diagram":
+        return None
+    question, answer, unit = _text(row, "question"), _text(row, "answer"), _text(row, "unit")
+    options = read_options(row.record.get("choices"))
+    if options and answer and not (answer := _letter_of(answer, options) or ""):
+        raise DataError("its answer is none of its choices")
+    question += f" (Unit: {unit})" if question and unit else ""
+    return _problem(row, ("image", (".",)), "question answer choices query", question, answer, options and [*options])
+
+
+def pgps9k(row: Row) -> Problem:
+    """The answer is a number. It becomes the letter of the option with that value, if there is one."""
+    answer, choices = _text(row, "answer"), row.record.get("choices")
+    if isinstance(choices, list):
+        choices = [f"{x:.3f}".rstrip("0").rstrip(".") if isinstance(x, float) else x for x in choices]
+    options = read_options(choices)
+    letter = _letter_of(answer, options) if options else None
+    # Only Diagram_Visual prints the names of the points, which questions use.
+    image = ("diagram", ("../Diagram_Visual", "../Diagram", "Diagram_Visual", "Diagram"))
+    question = row.record.get("text")
+    return _problem(row, image, "text answer choices", question, letter or answer, choices if letter else None)
+
+
+def _llava_question(text: str) -> tuple[str, list[str] | None]:
+    """G-LLaVA's prompts start with an instruction on the form of the reply, which would contradict ours."""
+    return _listed_choices(
+        re.sub(r"(?s)^\s*(?:First perform reasoning.*?)?Question ?:", "", text.replace("<image>", ""))
+    )
+
+
+def geoqa() -> Converter:
+    """The letters are in a second file, unless a row has its own."""
+    keys: dict[Path, dict[str, Any]] = {}
+
+    def convert(row: Row) -> Problem:
+        file = row.file.with_name(row.file.name.replace("questions", "answers"))
+        if "answer" not in row.record and file not in keys:
+            if file == row.file or not row.store.is_file(file):
+                raise DataError(f"no answer, and no test_answers.jsonl beside {row.file.name}")
+            records = (entry.record for entry in tables.entries(row.store.fetch(file)))
+            keys[file] = {str(r.get("question_id")): r.get("text") for r in records if isinstance(r, dict)}
+        answer = row.record["answer"] if "answer" in row.record else keys[file].get(row.id)
+        question, options = _llava_question(_text(row, "text") or _text(row, "question"))
+        options = options or row.record.get("choices")
+        return _problem(row, ("image", ("images", ".")), "text question answer choices", question, answer, options)
+
+    return convert
+
+
+def geo170k(row: Row) -> Problem:
+    turns = row.record.get("conversations")
+    if not isinstance(turns, list) or len(turns) != 2 or not all(isinstance(turn, dict) for turn in turns):
+        raise DataError("conversations must be one question and one reply")
+    prompt, reply = (as_text(turn.get("value"), "a turn's value") for turn in turns)
+    question, options = _llava_question(prompt)
+    *reasoning, ending = re.split(r"(?i)\banswer(?: is:?| ?:) *(?:option )?", reply)
+    answer = ending.strip().removesuffix(".") if reasoning else ""
+    if options and answer:
+        answer = _letter_of(answer, options) or answer
+    return _problem(row, ("image", ("images", ".")), "conversations", question, answer, options, solution=reply)
+
+
+def geolaux(row: Row) -> Problem:
+    record = {key: None if value == "null" else value for key, value in row.record.items()}
+    if (name := as_text(record.get("original_image_name"), "original_image_name")) and not Path(name).suffix:
+        record["original_image_name"] = f"{name}.png"
+    row = dataclasses.replace(row, record=record)
+    image = ("original_image_name", ("mini_original_images", "original_images", "all_original_images"))
+    used, question = "problem_text number_answer choices", record.get("problem_text")
+    if record.get("type") == "proving":
+        if not _text(row, "solution"):
+            raise DataError("a proof with no solution to judge it by")
+        return dataclasses.replace(_problem(row, image, used, question, "a proof"), answer="")
+    answer, options = _text(row, "number_answer"), read_options(record.get("choices"))
+    letter = _letter_of(answer, options) if options else None
+    return _problem(row, image, used, question, letter or answer, record["choices"] if letter else None)
+
+
+def _boxes(text: str) -> list[str]:
+    """What each outermost \\boxed{...} holds."""
+    boxes, start, depth = [], 0, 0
+    for match in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text):
+        opens_box = match[0].startswith("\\boxed")
+        if opens_box or (depth and match[0] == "{"):
+            start, depth = start if depth else match.end(), depth + 1
+        elif depth and match[0] == "}" and not (depth := depth - 1):
+            boxes.append(text[start : match.start()].strip())
+    return boxes
+
+
+def mm_math(row: Row) -> Problem:
+    answer = ", ".join(dict.fromkeys(filter(None, _boxes(_text(row, "solution")))))
+    if not answer:
+        raise DataError("no answer: its solution has no \\boxed{}")
+    return _problem(row, ("file_name", ("MM_Math", ".", "images")), "question", row.record.get("question"), answer)
+
+
+def formalgeo7k(row: Row) -> Problem:
+    question, answer = row.record.get("problem_text_en"), row.record.get("problem_answer")
+    image = ("problem_img", ("../diagrams", "diagrams"))
+    return _problem(row, image, "problem_text_en problem_answer", question, answer)

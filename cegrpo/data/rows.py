@@ -1,0 +1,85 @@
+"""Walks the rows of a source's files, and turns each into a problem or the reason why it is none."""
+
+import dataclasses
+import glob
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from cegrpo.data import tables
+from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.data.records import as_text
+from cegrpo.data.stores import Images, Store
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A record on its way to being a problem. `file` is its file's path in `store`."""
+
+    id: str
+    record: dict[str, Any]
+    file: Path
+    store: Store
+    images: Images
+
+    def image(self, value: Any, folders: Sequence[str] = (".",)) -> Path | bytes | None:
+        """The image that a field gives: null, a path in one of `folders`, bytes, {bytes, path}, or a list of one."""
+        if isinstance(value, list):
+            if len(value) > 1:
+                raise DataError(f"has {len(value)} images, and a problem can have one")
+            value = value[0] if value else None
+        if isinstance(value, dict) and ("bytes" in value or "path" in value):
+            value = value["bytes"] if isinstance(value.get("bytes"), bytes) else value.get("path")
+        if value is None or isinstance(value, bytes):
+            return value
+        if not isinstance(value, str) or not value.strip() or value.startswith(("http://", "https://", "data:")):
+            raise DataError("image must be the path of a file, or null for a text-only problem")
+        return self.images.find(as_text(value, "image"), self.file.parent, folders)
+
+
+def parquet_patterns(split: str) -> tuple[str, ...]:
+    """Where the Hub keeps a split's parquet files. `split` is itself a pattern."""
+    forms = (
+        "{}.parquet",
+        "{}-*.parquet",
+        "data/{}-*.parquet",
+        "data/{}.parquet",
+        "{}/*.parquet",
+        "default/{}/*.parquet",
+    )
+    return tuple(form.format(split) for form in forms)
+
+
+def split_patterns(split: str) -> tuple[str, ...]:
+    """Where a folder of any tables keeps a split."""
+    name = glob.escape(split)
+    return (*parquet_patterns(name), *(f"{name}.{suffix}" for suffix in ("jsonl", "json", "csv", "tsv")))
+
+
+def convert(
+    store: Store,
+    files: Iterable[Path],
+    id_of: Callable[[dict[str, Any]], Any],
+    problem_of: Callable[[Row], Problem | None],
+) -> Iterator[Problem | Skipped]:
+    """One result for each row of `files`, but for those that `problem_of` leaves out by giving None.
+
+    A row for which `id_of` gives null is named by its place. "row N" counts on from one file to the next.
+    """
+    count, files = 0, list(files)
+    with Images(store) as images:
+        for file in files:
+            for entry in tables.entries(store.fetch(file)):
+                count += 1
+                id = f"row {count}" if entry.name.startswith("row ") else entry.name
+                if len(files) > 1 and id.startswith("line "):
+                    id = f"{file.name} {id}"
+                try:
+                    if isinstance(entry.record, DataError):
+                        raise entry.record
+                    id = as_text(id_of(entry.record), "id") or id
+                    result: Problem | Skipped | None = problem_of(Row(id, entry.record, file, store, images))
+                except DataError as error:
+                    result = Skipped(id, str(error))
+                if result:
+                    yield result
