@@ -1,13 +1,21 @@
-"""The files of a run. Each is replaced whole or not at all, but for metrics.jsonl, which grows by a line a step."""
+"""The files of a run, on a disk or in a bucket. Each is replaced whole or not at all, but for the logs, which grow."""
 
 import contextlib
 import json
 import math
-import re
-from collections.abc import Callable, Iterator
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from etils import epath
+
+from cegrpo import paths
+
+UPLOAD_SECONDS = 30.0
 FORMAT = 1
 _OWN_NAMES = {
     "checkpoints",
@@ -25,13 +33,20 @@ _OWN_NAMES = {
 }
 
 
+class Log(Protocol):
+    def __call__(self, step: int, metrics: dict[str, Any], flush: bool = False) -> None:
+        """With `flush`, this row and all before it are stored on return, as they must be before a checkpoint is."""
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        if re.match(r"\w{2,}:/", path.as_posix()):
-            raise ValueError(f"A run's folder must be a local path, which {path} is not")
-        self.path = path.expanduser()
+    """Without `writes`, as on every host of a pod but the first, writing does nothing."""
+
+    def __init__(self, path: str | os.PathLike[str], writes: bool = True) -> None:
+        self.path, self.writes = paths.locate(path), writes
+        # Listed first: a run that begins meanwhile writes format.json before anything else.
+        clash = [name for name in paths.names(self.path) if Path(name).stem in _OWN_NAMES]
         version = self.read_json("format.json", {}).get("format")
-        if version is None and (clash := [file.name for file in self.path.glob("*") if file.stem in _OWN_NAMES]):
+        if version is None and clash:
             raise ValueError(f"{path} is no run's folder, and a run would overwrite its {clash[0]}: choose a new one")
         if version not in (None, FORMAT):
             raise ValueError(f"{path} has format {version}, and this cegrpo reads {FORMAT}: upgrade it")
@@ -40,31 +55,36 @@ class RunFolder:
         self.write_json("format.json", {"format": FORMAT})
         self.write_json("config.json", config)
 
+    def read_text(self, name: str) -> str | None:
+        """None if there is no such file."""
+        data = paths.read(self.path / name)
+        with self._parsing(name):
+            return None if data is None else data.decode("utf-8-sig")
+
     def read_json(self, name: str, default: Any = None) -> Any:
-        file = self.path / name
-        try:
-            return json.loads(file.read_bytes()) if file.exists() else default
-        except ValueError as error:
-            raise ValueError(f"{file} is damaged: {error}") from error
+        data = paths.read(self.path / name)
+        with self._parsing(name):
+            return default if data is None else json.loads(data)
 
     def write_json(self, name: str, content: Any) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
     def write_text(self, name: str, text: str) -> None:
-        file = self.path / name
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_name(f".{file.name}.partial")
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(file)
+        self.write_bytes(name, text.encode("utf-8", errors="backslashreplace"))
 
-    def checkpoints(self, stage: str, which: str) -> Path:
+    def write_bytes(self, name: str, data: bytes) -> None:
+        if self.writes:
+            paths.write(self.path / name, data)
+
+    def checkpoints(self, stage: str, which: str) -> epath.Path:
         return self.path / "checkpoints" / stage / which
 
     def summary(self) -> dict[str, Any]:
         return self.read_json("summary.json", {})
 
     def add_to_summary(self, name: str, entry: dict[str, Any]) -> None:
-        self.write_json("summary.json", self.summary() | {name: entry})
+        if self.writes:
+            self.write_json("summary.json", self.summary() | {name: entry})
 
     def save_trees(self, step: int, trees: list[dict[str, Any]]) -> None:
         if trees:
@@ -72,25 +92,74 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, without a last one that a crash cut short."""
-        file = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        lines = (paths.read(self.path / "metrics.jsonl") or b"").split(b"\n")[:-1]
+        with self._parsing("metrics.jsonl"):
+            return [json.loads(line) for line in lines if line.strip()]
 
     @contextlib.contextmanager
-    def metrics_log(self, stage: str, after: int) -> Iterator[Callable[[int, dict[str, Any]], None]]:
+    def metrics_log(self, stage: str, after: int) -> Iterator[Log]:
         """A function that logs a step here and to TensorBoard. The stage's rows past step `after` are dropped first."""
-        from tensorboardX import SummaryWriter
-
+        if not self.writes:
+            yield lambda step, metrics, flush=False: None
+            return
         kept = [row for row in self.metrics() if row["stage"] != stage or row["step"] <= after]
-        self.write_text("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
-        with (
-            (self.path / "metrics.jsonl").open("a", encoding="utf-8", buffering=1) as file,
-            SummaryWriter(str(self.path / "tensorboard" / stage), purge_step=after + 1, flush_secs=10) as board,
-        ):
+        rows = _GrowingFile(self.path / "metrics.jsonl", b"".join(map(_line, kept)))
+        events = _GrowingFile(
+            self.path / "tensorboard" / stage / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}",
+            _event(file_version="brain.Event:2") + _event(step=after + 1, session_log={"status": "START"}),
+        )
 
-            def log(step: int, metrics: dict[str, Any]) -> None:
-                finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-                file.write(json.dumps({"stage": stage, "step": step} | dict.fromkeys(metrics) | finite) + "\n")
-                for name, value in finite.items():
-                    board.add_scalar(name, value, step)
+        def log(step: int, metrics: dict[str, Any], flush: bool = False) -> None:
+            finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            scalars = [{"tag": name, "simple_value": value} for name, value in finite.items()]
+            rows.add(_line({"stage": stage, "step": step} | dict.fromkeys(metrics) | finite), flush)
+            events.add(_event(step=step, summary={"value": scalars}), flush)
 
-            yield log
+        yield log
+        # Not after an error, which may be that the folder has passed to another process.
+        rows.add(b"", flush=True)
+        events.add(b"", flush=True)
+
+    @contextlib.contextmanager
+    def _parsing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{self.path / name} is damaged: {error}") from error
+
+
+class _GrowingFile:
+    """A disk gets each addition at once. A bucket cannot append, so it gets the whole file now and then."""
+
+    def __init__(self, file: epath.Path, start: bytes) -> None:
+        paths.write(file, start)
+        self._file, self._content = file, bytearray(start)
+        self._stored, self._stored_at = len(start), time.monotonic()
+
+    def add(self, data: bytes, flush: bool) -> None:
+        self._content += data
+        if not paths.in_bucket(self._file):
+            with paths.writing(self._file), Path(self._file).open("r+b") as stream:
+                stream.seek(self._stored)  # Not the end, which a write that failed may have left in mid-row.
+                stream.write(self._content[self._stored :])
+                stream.flush()
+                if flush:
+                    os.fsync(stream.fileno())
+        elif len(self._content) > self._stored and (flush or time.monotonic() - self._stored_at >= UPLOAD_SECONDS):
+            paths.write(self._file, bytes(self._content))
+        else:
+            return
+        self._stored, self._stored_at = len(self._content), time.monotonic()
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def _event(**fields: Any) -> bytes:
+    """A record of a TensorBoard file. tensorboardX's own writer hangs its caller once a write has failed."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(event)), event))

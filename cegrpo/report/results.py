@@ -1,8 +1,9 @@
 """A run's table and plot."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,7 +22,9 @@ def write(folder: RunFolder) -> str:
         raise FileNotFoundError(f"{folder.path} has no results yet")
     text = table(summary, metrics)
     folder.write_text("results.md", text + "\n")
-    plot(summary, metrics, folder.path / "results.png")
+    image = io.BytesIO()
+    plot(summary, metrics, image)
+    folder.write_bytes("results.png", image.getvalue())
     return text
 
 
@@ -50,7 +53,7 @@ def table(summary: dict[str, Row], metrics: Sequence[Row]) -> str:
     )
 
 
-def plot(summary: dict[str, Row], metrics: Sequence[Row], file: Path) -> None:
+def plot(summary: dict[str, Row], metrics: Sequence[Row], file: Path | BinaryIO) -> None:
     figure = Figure(figsize=(13, 3.2), layout="constrained")
     test, loss, accuracy, tied = figure.subplots(1, 4)
     names = [name for name in NAMES if name in summary]

@@ -3,50 +3,88 @@
 A checkpoint is a flat mapping from names to arrays, so it depends on no class of ours and on no mesh.
 """
 
-from pathlib import Path
+import concurrent.futures
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
+
+from cegrpo import paths
 
 FORMAT = 1
 T = TypeVar("T")
 
 
 class Checkpoints:
-    """Keeps the last tree saved to a folder, with a few notes on it. A save is whole or absent."""
+    """Keeps the last tree saved to a folder, with a few notes on it. A save is whole or absent.
 
-    def __init__(self, folder: Path, read_only: bool = False) -> None:
-        self._folder = folder
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, cleanup_tmp_directories=not read_only, create=not read_only
-        )
-        self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+    Every host makes the same calls, in step, but for `check`, which involves no other host. A save that fails raises an
+    OSError from the next call.
+    """
+
+    # Not Orbax's CheckpointManager: asking it for a save's error hides that error from its own thread, which then
+    # deletes the last whole checkpoint, and on a pod it holds the error back until the other hosts have timed out.
+
+    def __init__(self, folder: str | os.PathLike[str], read_only: bool = False) -> None:
+        self._folder, self._read_only = paths.locate(folder), read_only
+        self._survey()
+        # If a background thread fails to make a directory, as on a full disk, the writers wait minutes for it.
+        options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+        handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
+        self._orbax = ocp.AsyncCheckpointer(handler, async_options=options)
+        self._background = concurrent.futures.ThreadPoolExecutor(1)
+        self._saving: tuple[int, concurrent.futures.Future[None]] | None = None
 
     def __enter__(self) -> "Checkpoints":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._manager.close()
+        self.close()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._background.shutdown()
+        self._orbax.close()
 
     @property
     def step(self) -> int | None:
-        return self._manager.latest_step()
+        """Of the last save, which may still be under way."""
+        return self._saving[0] if self._saving else self._whole
 
     def save(self, step: int, tree: Any, **notes: Any) -> None:
-        """Copies `tree` off the devices, and writes it in the background."""
+        """Copies `tree` off the devices, and writes it in the background. The one before is deleted afterwards."""
+        self.wait()
+        if self._read_only or (self._whole is not None and step <= self._whole):
+            raise ValueError(f"Cannot save step {step} in {self._folder}, which is read-only or has come as far")
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(_by_name(tree)),
             notes=ocp.args.JsonSave({"format": FORMAT, **notes}),
         )
-        self._manager.save(step, args=items, force=True)
+        with self._explained(step):
+            self._orbax.save(self._folder / str(step), args=items, force=True)
+        self._saving = step, self._background.submit(self._finish, step)
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting for one that is under way."""
+        if self._saving and self._saving[1].done():
+            self.wait()
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        if self._saving:
+            concurrent.futures.wait([self._saving[1]])
+            (_, outcome), self._saving = self._saving, None
+            outcome.result()
 
     def notes(self) -> dict[str, Any]:
-        self.wait()
-        notes = self._manager.restore(self.step, args=ocp.args.Composite(notes=ocp.args.JsonRestore()))["notes"]
+        notes = self._restore(notes=ocp.args.JsonRestore())["notes"]
         if notes["format"] != FORMAT:
             raise ValueError(f"{self._folder} has format {notes['format']}, and this cegrpo reads {FORMAT}: upgrade it")
         return notes
@@ -55,14 +93,60 @@ class Checkpoints:
         """The saved tree, with the structure and shardings of `like`, whose arrays may be abstract."""
         self.notes()
         wanted = _by_name(abstract(like))
-        items = ocp.args.Composite(arrays=ocp.args.StandardRestore(wanted))
-        arrays = self._manager.restore(self.step, args=items)["arrays"]
+        arrays = self._restore(arrays=ocp.args.StandardRestore(wanted))["arrays"]
         return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
+    def _restore(self, **items: Any) -> Any:
+        self.wait()
+        if self._whole is None:
+            raise FileNotFoundError(f"{self._folder} has no checkpoint")
+        return self._orbax.restore(self._folder / str(self._whole), args=ocp.args.Composite(**items))
 
-def saved_step(folder: Path) -> int:
+    def _finish(self, step: int) -> None:
+        with self._explained(step):
+            self._orbax.wait_until_finished()
+            self._whole = step
+            self._delete_others()
+
+    def _survey(self) -> None:
+        self._whole = _last_whole(self._folder)
+        self._delete_others()
+
+    def _delete_others(self) -> None:
+        """Older checkpoints, and what is left of saves and deletions that were cut short."""
+        if self._read_only or jax.process_index():
+            return
+        for name in paths.names(self._folder):
+            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", name) and name != str(self._whole):
+                (self._folder / name).rmtree(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library has its own kind: tensorstore's for a full disk is ValueError.
+            with contextlib.suppress(Exception):
+                self._survey()
+            full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+            cause = "the disk is full" if full else f"a write failed ({str(error).partition(' [')[0] or repr(error)})"
+            left = "There is none from before" if self._whole is None else f"That of step {self._whole} is still whole"
+            raise OSError(f"Cannot save the checkpoint of step {step} in {self._folder}: {cause}. {left}") from error
+
+
+def saved_step(folder: str | os.PathLike[str]) -> int:
     """The step of the checkpoint in a folder, or 0 if there is none."""
-    return max(ocp.utils.checkpoint_steps(folder.absolute()), default=0) if folder.exists() else 0
+    return _last_whole(paths.locate(folder)) or 0
+
+
+def _last_whole(folder: epath.Path) -> int | None:
+    """Orbax ends a save with a rename on a disk, and with a marker in a bucket.
+
+    Its own listing takes a failed request for a missing checkpoint, which would start a stage afresh.
+    """
+    for step in sorted((int(name) for name in paths.names(folder) if name.isdecimal()), reverse=True):
+        if not paths.in_bucket(folder) or "commit_success.txt" in paths.names(folder / str(step)):
+            return step
+    return None
 
 
 def abstract(tree: T) -> T:
