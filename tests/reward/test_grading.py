@@ -78,6 +78,22 @@ FREE_FORM = {
     r"\sqrt{2} r h": (["√(2r²h²)", "h r √2"], ["√2 R h", "√2 r", "√2 r h + 0.001"]),
     r"\sin 2a": (["2 sin a cos a", r"2\sin(a)\cos(a)"], ["2 sin a", "a sin 2"]),
     "u^2 - 9": (["(u+3)(u-3)", "(2u^2-18)/(2)"], ["(u-3)(u-3)"]),
+    "(-3, 2]": (
+        ["-3 < t ≤ 2", "2 >= x > -3", r"x \in (-3, 2]", "Range: -3 < y ≤ 2", "domain (-3, 2]"],
+        ["-3 ≤ x < 2", "x ≤ 2", "-3 > x ≤ 2", "-3 < 2x ≤ 2", "-3 < x ≠ 2", "not on (-3, 2]"],
+    ),
+    "x > 6": (["(6, ∞)", "(6, +inf)", "x ∈ (6, infinity)"], ["[6, ∞)", "(-∞, 6)", "y ∈ (6, ∞)", "6", "6, ∞", "y > 6"]),
+    "increasing on (0, 4), decreasing on (4, 9)": (
+        ["Decreasing: (4, 9); increasing: (0, 4)", "The function is increasing at (0,4) and decreasing at (4,9)"],
+        ["decreasing on (0, 4), increasing on (4, 9)", "increasing on (0, 4)"],
+    ),
+    "maximum at (2, 7)": (["(2, 7)", "Maximum: (2, 7)"], ["minimum at (2, 7)", "It is not maximum at (2, 7)"]),
+    "S 41.5° E": (["S41.50°E", "S 41.5 degrees E", "S 41°30' E"], ["S 41.5° W", "N 41.5° E", "41.5°", "S 48.5° E"]),
+    "180*acos(-1/2)/pi": (["120", "120°"], ["60", "180*acos(1/2)/pi"]),
+    "250 grams": (["250 g", "250g", "0.25 kg"], ["250 kg", "250 L"]),
+    "1.5 litres": (["1.5 L", "1500 mL"], ["1.5 mL"]),
+    "3L + 2g": (["2g + 3L"], ["3L + 2", "3 + 2g"]),
+    "36 km/h": (["36 kilometres per hour", "10 m per second"], ["36 miles per hour", "36 hours"]),
     "IV": (["iv"], ["VI", "III"]),
     "m + n": (["n + m"], ["n", "m"]),
     r"PQ \parallel RS": (["SR ∥ PQ"], ["PQ ⊥ RS", "PR ∥ QS"]),
@@ -116,6 +132,12 @@ MULTIPLE_CHOICE = [
     ("B", ["∠P = 70°", "∠Q = 70°"], ["∠Q = 70"], ["∠P = 70", "70°"]),
     ("B", ["2 × 9", "3 × 6"], ["3 x 6"], ["2 x 9"]),
     ("B", ["25°", "25° or 65°"], ["65 or 25"], ["25", "65"]),
+    (
+        "B",
+        ["No, because it is odd", "No, because it is even", "Yes"],
+        ["The answer is: No, because it is even.", "B. No, because it is even"],
+        ["Answer: No, because it is odd", "B. No, because it is odd", "No"],
+    ),
     ("A\nC", LENGTHS, ["CA", "A and C", "(a), (c)"], ["A", "A or C", "ACD", "6"]),
 ]
 CASES = [

@@ -30,6 +30,7 @@ PIECES = [
         " is ",
         "Answer:",
         "(1)",
+        *["N", "W", ">", "∈", "inf", "domain", " on ", " g", "acos("],
     ],
 ]
 texts = st.lists(st.sampled_from(PIECES), max_size=14).map("".join) | st.text(max_size=30)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from cegrpo.reward.grading.answer import NUMBER, Quantity, read_answer
-from cegrpo.reward.grading.choices import picks, read_letters, split_letter
+from cegrpo.reward.grading.choices import picks, quotes, read_letters, split_letter
 from cegrpo.reward.grading.distance import EXACT, distance, relative_error
 from cegrpo.reward.grading.notation import normalize, spelling
 from cegrpo.reward.grading.prose import final_answer
@@ -53,7 +53,7 @@ def _grade_choice(prediction: str, reference: str, choices: Sequence[str], toler
         return False
     choices = [choice[:MAX_LENGTH] for choice in choices[: len(letters)]]
     # An option quoted in full is not searched for an answer, as its own words may look like an explanation.
-    given = normalize(prediction) if prediction in choices else final_answer(prediction)
+    given = normalize(prediction) if prediction in choices else final_answer(prediction, lambda t: quotes(t, choices))
     return bool(given and picks(given, right, choices, tolerance))
 
 

@@ -44,10 +44,14 @@ class Named:
 
 @dataclass(frozen=True)
 class Group:
-    """Several answers. `kind` is the brackets of a tuple or an interval, or the sign between the items."""
+    """Several answers. `kind` is the brackets of a tuple or an interval, or the sign between the items.
+
+    Inequalities that bound one variable also have the `interval` that they describe.
+    """
 
     kind: str
     items: tuple["Answer", ...]
+    interval: Named | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,11 @@ _TRUTH |= dict.fromkeys(("false", "no", "incorrect", "错误", "错", "不正确
 _ABOUT = r"(?:approximately|approx\.?|about|roughly|大?约(?:为|等于)?)"
 _PART_NUMBER = re.compile(r"(?:^|(?<=[ ;,\n]))\(([1-9])\)")
 _SEPARATORS = {";": ";", ",": r"[,\n和]|或者?|\b(?:or|and)\b", "∪": "∪"}
-_EQUALS = r"=|≈|\b(?:is equal to|is|are|equals)\b|等于|[为是]"
+_BEARING = re.compile(r"([NS]) ?(\(?\d[^A-Z]*?) ?([EW])")
+_LABEL = r"([A-Za-z ]*?[a-z]{3})"
+_PLACE = re.compile(rf"(?:[A-Za-z ]+ is )?{_LABEL}(?: on| at)? ?([(\[].+,.+[)\]])")  # Like "increasing on (1, 3)".
+PROPERTY = re.compile(r"domain|range|(?:in|de)creasing|constant|(?:local|absolute|global)?m(?:ax|in)imum")
+_EQUALS = r"=|≈|∈|\b(?:is equal to|is|are|equals)\b|等于|[为是]"
 
 
 def _split(text: str, separator: str) -> list[str]:
@@ -150,11 +158,36 @@ def _several(text: str, depth: int) -> Answer | None:
     return None
 
 
+def _interval(sides: list[str], signs: list[str], depth: int) -> Named | None:
+    """1 < x ≤ 4 as x ∈ (1, 4], and x > 1 as x ∈ (1, ∞)."""
+    if set(signs) <= set(">≥"):
+        sides, signs = sides[::-1], ["<" if sign == ">" else "≤" for sign in reversed(signs)]
+    if len(sides) == 2:
+        is_first = re.fullmatch("[a-z]", sides[0])
+        sides, signs = (["-∞", *sides], ["<", *signs]) if is_first else ([*sides, "∞"], [*signs, "<"])
+    if len(sides) != 3 or len(signs) != 2 or not set(signs) <= set("<≤") or not re.fullmatch("[a-z]", sides[1]):
+        return None
+    ends = _group(("(" if signs[0] == "<" else "[") + (")" if signs[1] == "<" else "]"), sides[::2], depth)
+    return ends and Named(sides[1], ends)
+
+
+def _inequalities(text: str, sides: list[str], depth: int) -> Answer:
+    if (labelled := re.fullmatch(rf"{_LABEL} ?:(.+)", text)) and _is_name(labelled[1]):
+        return Named(_name_key(labelled[1]), _read(labelled[2], depth + 1))
+    signs = re.findall("[<>≤≥≠]", text)
+    relations = [_relation(a, sign, b) for (a, b), sign in zip(pairwise(sides), signs, strict=False)]
+    if not all(relations):
+        return Words(spelling(text))
+    return Group("<", tuple(filter(None, relations)), _interval(sides, signs, depth))
+
+
 def _statement(text: str, depth: int) -> Answer | None:
     if len(sides := _split(text, "[<>≤≥≠]")) > 1:
-        signs = re.findall("[<>≤≥≠]", text)
-        relations = [_relation(a, sign, b) for (a, b), sign in zip(pairwise(sides), signs, strict=False)]
-        return Group("<", tuple(filter(None, relations))) if all(relations) else Words(spelling(text))
+        return _inequalities(text, sides, depth)
+    if bearing := _BEARING.fullmatch(text):
+        return _group(bearing[1] + bearing[3], [bearing[2]], depth)
+    if (place := _PLACE.fullmatch(text)) and PROPERTY.fullmatch(name := _name_key(place[1])) and not DOUBT.search(text):
+        return Named(name, _read(place[2], depth + 1))
     if 1 < len(members := _split(text, _EQUALS)) <= _MAX_ITEMS:
         members = [member for member in members if member]
         if len(members) == 1 and re.match(_EQUALS, text):
@@ -163,7 +196,7 @@ def _statement(text: str, depth: int) -> Answer | None:
     for sign in "≅∼∥⊥":
         if len(sides := _split(text, sign)) == 2:
             return _group(sign, sides, depth)
-    labelled = re.fullmatch(r"([A-Za-z ]*[a-z]{3}) ?:(.+)|(?:[Pp]oint |点)?([A-Z]'?) ?(\(.+,.+\))", text)
+    labelled = re.fullmatch(rf"{_LABEL} ?:(.+)|(?:[Pp]oint |点)?([A-Z]'?) ?(\(.+,.+\))", text)
     if labelled and _is_name(name := labelled[1] or labelled[3]):
         return Named(_name_key(name), _read(labelled[2] or labelled[4], depth + 1))
     return None

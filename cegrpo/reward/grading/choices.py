@@ -38,6 +38,12 @@ def _spelled(text: str, options: dict[str, str]) -> set[str]:
     return {letter for letter, option in options.items() if spelling(option) == key}
 
 
+def quotes(text: str, choices: Sequence[str]) -> bool:
+    """Whether normalized `text` is an option word for word, with or without a letter."""
+    options = dict(zip(ascii_uppercase, map(_normalize_option, choices), strict=False))
+    return bool(_spelled(text, options) or ((pair := split_letter(text)) and _spelled(pair[1], options)))
+
+
 def _nearest(text: str, options: dict[str, str], tolerance: float) -> set[str]:
     """The option that the value `text` fits best, with its duplicates. Empty if none fits or different ones tie."""
     if spelled := _spelled(text, options):

@@ -4,7 +4,7 @@ import re
 from math import inf
 from typing import Any
 
-from cegrpo.reward.grading.answer import Answer, Group, Named, Quantity, Relation
+from cegrpo.reward.grading.answer import PROPERTY, Answer, Group, Named, Quantity, Relation
 from cegrpo.reward.grading.notation import undirected
 from cegrpo.reward.grading.units import PERCENT
 
@@ -58,7 +58,7 @@ def _named(a: Named, b: Named, strict: bool) -> float:
         return distance(a.value, b.value)
     if a.equation and b.equation and not _relations(a.equation, b.equation):
         return 0.0
-    kinds = ["[xyz]+", "[A-Z]{2}", "∠[A-Z]", r"∠\d+", "∠[A-Z]{3}", "(?:sin|cos|tan).+"]
+    kinds = ["[xyz]+", "[A-Z]{2}", "∠[A-Z]", r"∠\d+", "∠[A-Z]{3}", "(?:sin|cos|tan).+", PROPERTY.pattern]
     clash = any(re.fullmatch(kind, a.name) and re.fullmatch(kind, b.name) for kind in kinds)
     is_number = isinstance(b.value, Group) or (isinstance(b.value, Quantity) and len(b.value.points) == 1)
     is_function = all(re.fullmatch(r"y|[a-z]\([a-z]\)", x.name) for x in (a, b))
@@ -70,12 +70,17 @@ def _item(a: Answer, b: Answer) -> float:
 
 
 def _groups(a: Group, b: Group) -> float:
+    if (a.kind == "<") != (b.kind == "<"):
+        ends = [group.interval.value if group.interval else group for group in (a, b)]
+        # An interval has brackets: the bare list 1, 4 is not 1 < x < 4.
+        return distance(*ends) if (a.interval or b.interval) and "," not in (a.kind, b.kind) else inf
     # A bare list may stand for a tuple or for numbered parts, in their order.
     kinds = {a.kind, b.kind}
     if len(a.items) != len(b.items) or (len(kinds) > 1 and kinds not in ({",", ";"}, {",", "()"})):
         return inf
     names = [{_name(item) for item in group.items if isinstance(item, Named)} for group in (a, b)]
-    if not kinds <= _UNORDERED or (len(names[1]) > 1 and len(names[0]) < len(names[1])):
+    by_name = kinds <= {",", ";"} and names[0] == names[1] and len(names[1]) == len(b.items)
+    if not by_name and (not kinds <= _UNORDERED or (len(names[1]) > 1 and len(names[0]) < len(names[1]))):
         return max(map(_item, a.items, b.items))
     unused, worst = list(a.items), 0.0
     for item in b.items:
@@ -110,6 +115,8 @@ def distance(prediction: Answer, reference: Answer) -> float:
         case Relation() as a, Named(equation=Relation() as b):
             # 2x = 10 is a step short of x = 5, but 2x + y = 1 is the line y = 1 - 2x.
             return _relations(a, b) if _has_variables(reference) else inf
+        case (Named() as a, Group(interval=Named() as b)) | (Group(interval=Named() as a), Named() as b):
+            return _named(a, b, strict=False)
         case (Named(value=a), b) | (a, Named(value=b)):
             return distance(a, b)
     return 0.0 if prediction == reference else inf

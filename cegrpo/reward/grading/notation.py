@@ -28,7 +28,7 @@ _SPELLINGS = {
     "⌒": "widehat overarc frown",
     "△": "triangle bigtriangleup",
     **{"√": "sqrt", "π": "pi", "/": "div", "±": "pm", "≈": "approx", "<": "lt", ">": "gt", "∞": "infty", "∪": "cup"},
-    **{"∠": "angle", "≅": "cong", "∼": "sim", "∥": "parallel", "⊥": "perp", "'": "prime"},
+    **{"∠": "angle", "≅": "cong", "∼": "sim", "∥": "parallel", "⊥": "perp", "'": "prime", "∈": "in"},
     **{"α": "alpha", "β": "beta", "γ": "gamma", "θ": "theta", "φ": "phi varphi", "λ": "lambda", "ω": "omega"},
 }
 _COMMANDS = {name: symbol for symbol, names in _SPELLINGS.items() for name in names.split()}
@@ -54,6 +54,7 @@ _BEFORE = (
 )
 _AFTER = (
     (r"\\circ(?=[A-Z])", "°"),
+    (r"(?<![A-Za-z\\])a(sin|cos|tan)\(", r"arc\1("),
     (r"\\([A-Za-z]+)", lambda m: _COMMANDS.get(m[1], m[0])),
     (rf"\\({_FUNCTIONS})", r" \1 "),
     (r"[^\S\n]+", " "),
@@ -67,6 +68,7 @@ _AFTER = (
     (r"<=", "≤"),
     (r">=", "≥"),
     (r"\+/-", "±"),
+    (r"(?<![A-Za-z])[Ii]nf(?:inity)?(?![A-Za-z])", "∞"),
     (r"\+ ?∞", "∞"),
     (r"(?<=\d) x (?=\d)", "*"),
     (r"_ ?\{ ?(\w{1,9}) ?\}", r"_\1"),

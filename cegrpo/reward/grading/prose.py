@@ -1,6 +1,7 @@
 """Finds the one answer in a sentence or a short explanation."""
 
 import re
+from collections.abc import Callable
 
 from cegrpo.reward.grading.notation import normalize, spelling, trim
 
@@ -23,8 +24,10 @@ _VERDICT = re.compile(r"(true|false|yes|no)(?:[.,:] | ?\n)(.+)", re.IGNORECASE |
 _VERDICT_WORD = re.compile(r"\b(?:true|false|yes|no(?! \w))\b", re.IGNORECASE)
 
 
-def _without_explanation(text: str) -> str:
+def _without_explanation(text: str, is_whole: Callable[[str], bool]) -> str:
     text = trim(_FILLER.sub("", trim(text)))
+    if (_VERDICT.fullmatch(text) or _REASON.search(text)) and is_whole(text):
+        return text
     if verdict := _VERDICT.fullmatch(text):
         # Denials are how a "false" is explained, so they are no sign of doubt here.
         rest = re.sub(r"\b(?:not?|but|or)\b|n't", "", verdict[2])
@@ -34,15 +37,18 @@ def _without_explanation(text: str) -> str:
     return trim(answer) if trim(answer) and reasons and not DOUBT.search(reasons[0]) else text
 
 
-def final_answer(text: str) -> str | None:
-    """The normalized answer that `text` states, or None where it announces several or doubts the one it announces."""
+def final_answer(text: str, is_whole: Callable[[str], bool] = lambda text: False) -> str | None:
+    """The normalized answer that `text` states, or None where it announces several or doubts the one it announces.
+
+    An answer for which `is_whole` holds keeps what looks like its explanation.
+    """
     parts = _MARKER.split(normalize(text))
     if len(parts) == 1 and (box := _FIRST_BOX.search(text)) and box.end() == text.find("\\boxed"):
         parts = [normalize(text[: box.end()]), normalize(text[box.end() :])]
     if len(parts) == 1:
-        return _without_explanation(parts[0])
+        return _without_explanation(parts[0], is_whole)
     lead_in = _SENTENCE_END.split(parts[0])[-1]
     if DOUBT.search(lead_in) or lead_in.rstrip().endswith(" and"):
         return None
-    answers = [answer for part in parts[1:] if (answer := _without_explanation(part))]
+    answers = [answer for part in parts[1:] if (answer := _without_explanation(part, is_whole))]
     return answers[0] if len({spelling(answer) for answer in answers}) == 1 else None

@@ -26,17 +26,17 @@ _NAMES = {
     "mi|miles?|英里": Unit(("length", 1), 1609.344),
     "nautical miles?|海里": Unit(("length", 1), 1852),
     "m[lL]|millilit(?:er|re)s?|毫升": Unit(("length", 3), 1e-6),
-    "[lL]it(?:er|re)s?|升": Unit(("length", 3), 0.001),
+    "L|[lL]it(?:er|re)s?|升": Unit(("length", 3), 0.001),
     "°(?: ?T)?|[dD]egrees?|deg|度": Unit(("angle", 1), 1),
     "rad|radians?|弧度": Unit(("angle", 1), 180 / math.pi),
     "seconds?|秒": Unit(("time", 1), 1),
     "min|minutes?|分钟": Unit(("time", 1), 60),
     "hours?|小时": Unit(("time", 1), 3600),
-    "grams?|克": Unit(("mass", 1), 1),
+    "g|grams?|克": Unit(("mass", 1), 1),
     "kg|kilograms?|千克": Unit(("mass", 1), 1000),
-    "(?:m|meter) ?/ ?(?:s|second)|米/秒": Unit(("speed", 1), 1),
-    "km ?/ ?(?:h|hour)|千米/小?时": Unit(("speed", 1), 1 / 3.6),
-    "mph": Unit(("speed", 1), 0.44704),
+    "(?:m|met(?:er|re)s?)(?: ?/ ?| per )(?:s|second)|米/秒": Unit(("speed", 1), 1),
+    "(?:km|kilomet(?:er|re)s?)(?: ?/ ?| per )(?:hr?|hour)|千米/小?时": Unit(("speed", 1), 1 / 3.6),
+    "mph|miles per hour": Unit(("speed", 1), 0.44704),
     "%|percent": PERCENT,
     "units?|sides|dollars|个?单位(?:长度)?|[个条元倍]": None,
 }
@@ -53,8 +53,9 @@ def split_unit(text: str) -> tuple[str, Unit | None]:
         return text, None
     brackets = sum(map(match[0].count, "({")) - sum(map(match[0].count, ")}"))
     is_variable = match["name"] == "m" and (rest[-1] in "+-*/^√" or re.search(r"[A-Za-z]", rest.replace("\\frac", "")))
+    is_factor = match["name"] in ("g", "L") and not re.fullmatch(r"[\d.]+(?: ?g| L)", text)
     is_argument = match["name"] == "°" and re.search(r"(?:sin|cos|tan|cot|sec|csc)[^()]*$", rest)
-    if brackets or is_variable or is_argument:
+    if brackets or is_variable or is_factor or is_argument:
         return text, None
     unit = next(unit for names, unit in _NAMES.items() if re.fullmatch(names, match["name"]))
     power = int(match["power"] or {"squared": 2, "cubed": 3}.get(match["word"], 1))
