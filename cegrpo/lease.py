@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 from etils import epath
@@ -91,6 +92,8 @@ class _BucketLease(Lease):
         """Hosts' clocks may disagree, so a holder is dead only once its generation has been seen to stand still."""
         first, holder = self._read()
         self._generation, deadline = first, time.monotonic() + LAPSE_SECONDS
+        if (version := _fields(holder).get("format", FORMAT)) != FORMAT:
+            raise Taken(f"{self._folder} has a lease of format {version}, and this cegrpo reads {FORMAT}: upgrade it")
         if first:
             notice = "%s was taken by %s. Waiting up to %.0f seconds to see if it is alive"
             logging.getLogger(__name__).warning(notice, self._folder, _name(holder), LAPSE_SECONDS)
@@ -138,11 +141,16 @@ def _signature() -> bytes:
     return json.dumps(holder).encode()
 
 
-def _name(signature: bytes | None) -> str:
+def _fields(signature: bytes | None) -> dict[str, Any]:
     """A lock's file is empty for a moment after it is taken."""
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        return "pid {pid} on host {host}".format(**json.loads(signature or b""))
-    return "another process"
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(signature or b""))
+    return {}
+
+
+def _name(signature: bytes | None) -> str:
+    fields = _fields(signature)
+    return f"pid {fields.get('pid')} on host {fields.get('host')}" if fields else "another process"
 
 
 def _taken(folder: os.PathLike[str], signature: bytes | None) -> Taken:

@@ -45,7 +45,10 @@ class RunFolder:
         self.path, self.writes = paths.locate(path), writes
         # Listed first: a run that begins meanwhile writes format.json before anything else.
         clash = [name for name in paths.names(self.path) if Path(name).stem in _OWN_NAMES]
-        version = self.read_json("format.json", {}).get("format")
+        marker = self.read_json("format.json", {})
+        if not isinstance(marker, dict):
+            raise ValueError(f"{self.path / 'format.json'} is damaged: it holds no JSON object")
+        version = marker.get("format")
         if version is None and clash:
             raise ValueError(f"{path} is no run's folder, and a run would overwrite its {clash[0]}: choose a new one")
         if version not in (None, FORMAT):
@@ -92,9 +95,14 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, without a last one that a crash cut short."""
-        lines = (paths.read(self.path / "metrics.jsonl") or b"").split(b"\n")[:-1]
+        *lines, last = (self.read_text("metrics.jsonl") or "").split("\n")
         with self._parsing("metrics.jsonl"):
-            return [json.loads(line) for line in lines if line.strip()]
+            rows = [json.loads(line) for line in lines if line.strip()]
+            if not all(isinstance(row, dict) and {"stage", "step"} <= row.keys() for row in rows):
+                raise ValueError("a row has no stage or no step")
+        with contextlib.suppress(ValueError):  # No row parses unless it is whole.
+            rows.append(json.loads(last))
+        return rows
 
     @contextlib.contextmanager
     def metrics_log(self, stage: str, after: int) -> Iterator[Log]:
