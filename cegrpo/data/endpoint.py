@@ -1,11 +1,6 @@
 """Asks a model behind an OpenAI-compatible endpoint, for teachers and judges."""
 
-import base64
 import dataclasses
-import email.utils
-import hashlib
-import io
-import json
 import logging
 import os
 import random
@@ -18,20 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import openai
-from PIL import Image, ImageOps
 
-from cegrpo.data.images import open_image
+from cegrpo.data.cache import Cache, key_of
+from cegrpo.data.chat import Reply, image_digest, image_part, read_reply, time_asked
 from cegrpo.data.parallel import in_parallel
-from cegrpo.data.problem import DataError
-from cegrpo.data.replies import Reply, ReplyCache
 
 __all__ = ["SYNTAX", "Client", "Endpoint", "EndpointError", "Reply", "in_parallel"]
 
 SYNTAX = "MODEL,URL[,KEY_VARIABLE]"
 MAX_CONCURRENCY = 256
-MAX_IMAGE_SIDE = 1536
 # Seconds before each retry, where the server names no time. They outlast a limit by the minute.
 BACKOFF = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0, 60.0)
 MAX_WAIT = 600.0
@@ -98,7 +89,7 @@ class Client:
             raise ValueError(f"concurrency must be from 1 to {MAX_CONCURRENCY}, not {concurrency}")
         self.endpoint = endpoint
         self._key = _key(endpoint)
-        self._cache = ReplyCache(cache)
+        self._cache = Cache(cache / "replies.sqlite")
         # Given no key, the library would send OPENAI_API_KEY. Its retries can be neither shared nor interrupted.
         http = openai.DefaultHttpxClient(follow_redirects=False)
         self._api = openai.OpenAI(base_url=endpoint.url, api_key="unused", max_retries=0, http_client=http)
@@ -113,7 +104,7 @@ class Client:
         self._why_stopped = "the client is closed"
         self._paused_until = 0.0
         self._reached = False
-        self._refusals = 0
+        self._refusals: set[str] = set()  # The keys of those since the last reply.
 
     def __enter__(self) -> Self:
         return self
@@ -146,22 +137,26 @@ class Client:
             EndpointError: A bad key, model or URL, no quota, or a server that stays down. Later requests raise it too.
         """
         options = {"temperature": temperature, "max_tokens": max_tokens}
-        question = [self.endpoint.model, self.endpoint.url, text, list(map(image_digest, images)), attempt, options]
-        key = hashlib.sha256(json.dumps(question).encode()).hexdigest()
+        key = key_of(self.endpoint.model, self.endpoint.url, text, list(map(image_digest, images)), attempt, options)
         with self._lock:
             turn = self._asking.setdefault(key, threading.Lock())
         with turn:  # Threads with the same question wait for one reply.
-            reply = self._cache.get(key)
-            if reply is None:
-                content = [*map(_image_part, images), {"type": "text", "text": text}] if images else text
-                request = {name: value for name, value in options.items() if value is not None}
-                with self._slots:
-                    reply = self._send(request | {"messages": [{"role": "user", "content": content}]})
+            if stored := self._cache.get(key):
+                self._refusals.clear()
+                return dataclasses.replace(Reply(**stored), cached=True)
+            content = [*map(image_part, images), {"type": "text", "text": text}] if images else text
+            request = {name: value for name, value in options.items() if value is not None}
+            with self._slots:
+                reply = self._send(request | {"messages": [{"role": "user", "content": content}]})
                 if isinstance(reply, str):  # It cost nothing, so it is not kept, and a later run asks again.
-                    return self._refused(reply)
-                self._cache.put(key, reply)
-        self._refusals = 0
-        return reply
+                    return self._refused(key, reply)
+                self._cache.put(key, dataclasses.asdict(reply))
+            self._refusals.clear()
+            return reply
+
+    def tokens(self) -> dict[str, int]:
+        """The input and output tokens of every reply in the cache's folder: all that was ever paid for it."""
+        return {name: self._cache.total(f"{name}_tokens") for name in ("input", "output")}
 
     def _send(self, request: dict[str, Any]) -> Reply | str:
         """The reply, or the error that is about this request alone."""
@@ -175,7 +170,8 @@ class Client:
                 response = self._api.chat.completions.with_raw_response.create(
                     model=self.endpoint.model, extra_headers=self._headers, **request
                 )
-                if reply := _read(self._hide_key(response.text)):
+                # A short key is a local server's placeholder, such as "anything", which honest replies may hold.
+                if reply := read_reply(self._hide_key(response.text) if len(self._key) >= 12 else response.text):
                     self._reached = True
                     return reply
                 problem = f"not a chat completion: {self._quote(response.text)}"
@@ -188,7 +184,7 @@ class Client:
                     return problem
                 if (status < 500 and status not in (408, 409, 429)) or _NO_QUOTA.search(body):
                     break
-                wait = max(wait, _time_asked(error.response.headers.get("retry-after", ""), body))
+                wait = max(wait, time_asked(error.response.headers.get("retry-after", ""), body))
             if wait > MAX_WAIT:
                 problem = f"asks for a wait of {wait:,.0f} s; run again then ({problem})"
                 break
@@ -205,11 +201,10 @@ class Client:
             self._stopped.wait(wait)
         raise self._stop(problem)  # Outside the handlers, so that no traceback shows the server's own words.
 
-    def _refused(self, problem: str) -> Reply:
-        with self._lock:
-            self._refusals += 1
-            if self._refusals >= MAX_REFUSALS_IN_A_ROW:
-                raise self._stop(f"refused {self._refusals} requests in a row: {problem}")
+    def _refused(self, key: str, problem: str) -> Reply:
+        self._refusals.add(key)
+        if len(self._refusals) >= MAX_REFUSALS_IN_A_ROW:
+            raise self._stop(f"refused {MAX_REFUSALS_IN_A_ROW} requests in a row: {problem}")
         return Reply("", refusal=problem)
 
     def _stop(self, problem: str) -> EndpointError:
@@ -218,22 +213,13 @@ class Client:
         return EndpointError(self._why_stopped)
 
     def _hide_key(self, text: str) -> str:
-        # Local servers take placeholders such as "x" or "EMPTY", which are no secret and occur in honest replies.
-        return text if len(self._key) < 8 else re.sub(re.escape(self._key).replace("/", r"\\?/"), "[key]", text)
+        """Some servers' JSON escapes a slash."""
+        return re.sub(re.escape(self._key).replace("/", r"\\?/"), "[key]", text) if self._key else text
 
     def _quote(self, text: str) -> str:
         """A server's words on one short line, without the key or the part of it that servers show between stars."""
         text = re.sub(r"[\w-]*\*{3,}[\w-]*", "[key]", self._hide_key(text)[:1000])
         return " ".join("".join(char if char.isprintable() else " " for char in text).split())[:400]
-
-
-def image_digest(image: Path | bytes) -> str:
-    """The SHA-256 of an image's file, or a DataError."""
-    try:
-        with io.BytesIO(image) if isinstance(image, bytes) else image.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise DataError(f"cannot read image {image!s}: {error.strerror}") from None
 
 
 def _key(endpoint: Endpoint) -> str:
@@ -245,46 +231,3 @@ def _key(endpoint: Endpoint) -> str:
     if not re.fullmatch(r"[\w.~+/=:|-]+", key, re.ASCII):
         raise ValueError(f"{endpoint.key_variable} holds a space, a quote or another character that no key has")
     return key
-
-
-def _image_part(source: Path | bytes) -> dict[str, Any]:
-    """The image as a person sees it, as a PNG. Servers differ on EXIF, and many show transparency as black."""
-    image = ImageOps.exif_transpose(open_image(source))
-    if image.mode.startswith("I") and (image.mode != "I" or np.asarray(image).max() > 255):  # Pillow would clip.
-        grey = np.asarray(image)
-        grey = np.where(grey == image.info.get("transparency", -1), 255, grey >> 8)
-        image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    image.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
-    image.save(file := io.BytesIO(), "PNG", icc_profile=None)
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def _read(body: str) -> Reply | None:
-    """The reply in a response's body, or None if there is none and asking again may bring one."""
-    try:
-        completion = json.loads(body)
-        [choice] = completion["choices"] or [{}]
-        message, finish = choice.get("message") or {}, str(choice.get("finish_reason"))
-        text = (message.get("content") or "").encode(errors="replace").decode()  # JSON can spell half a character.
-        usage = completion.get("usage") or {}
-        read, written, total = (int(usage.get(f"{name}_tokens") or 0) for name in ("prompt", "completion", "total"))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None
-    if finish in ("error", "abort", "insufficient_system_resource"):
-        return None
-    refusal = "the model declined" if message.get("refusal") else None
-    refusal = "stopped by a content filter" if finish.startswith("content_filter") else refusal
-    # Some servers count hidden reasoning in the total only.
-    return Reply("" if refusal else text, finish == "length", read, max(written, total - read), refusal)
-
-
-def _time_asked(retry_after: str, body: str) -> float:
-    """The seconds that a server asks for: in Retry-After, as a number or a date, or in the body as Gemini does."""
-    if found := re.fullmatch(r"(\d+\.?\d*)", retry_after) or re.search(r'"retryDelay":\s*"(\d+\.?\d*)s"', body):
-        return float(found[1])
-    date = email.utils.parsedate_tz(retry_after)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0

@@ -12,7 +12,7 @@ from cegrpo.reward.actions import action_faults, program_of
 from cegrpo.reward.grading import grade
 from cegrpo.reward.penalties import duplicate_actions, leaks_answer, repeated_share
 from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.sandbox.program import Verdict
+from cegrpo.reward.sandbox.program import Step, Verdict
 
 # A whole response (with any prefix), the reference answer, and the choices if there are any.
 Item = tuple[str, str, Sequence[str] | None]
@@ -91,8 +91,10 @@ class Scorer:
         verdicts = iter(self.sandbox.run_all([program_of(trace) for trace in screened if isinstance(trace, Trace)]))
         return [_first_fault(trace, next(verdicts)) if isinstance(trace, Trace) else trace for trace in screened]
 
-    def rejection(self, response: str, reference: str, choices: Sequence[str] | None = None) -> str | None:
-        return self.rejections([(response, reference, choices)])[0]
+    def perception_rejection(self, lines: Sequence[str]) -> str | None:
+        """Why `rejections` would turn down any trace with this perception program, or None."""
+        [[fault]] = self.sandbox.run_all([(Step("perception", "\n".join(lines)),)])
+        return fault and f"perception: {fault}"
 
     def _screen(self, item: Item) -> Trace | str:
         trace = _parse(item[0])

@@ -170,4 +170,4 @@ def test_the_trace_filter_says_why_it_rejects(scorer):
         "perception: NameError: name 'x' is not defined",
         "coordinate: NoEffect: it does not call set_frame",
     ]
-    assert scorer.rejection(variant(answer="B"), "B", ["4", "5"]) is None
+    assert scorer.rejections([(variant(answer="B"), "B", ["4", "5"])]) == [None]

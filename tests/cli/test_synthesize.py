@@ -1,0 +1,83 @@
+import collections
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import cegrpo
+import fake_teachers
+from cegrpo.cli.main import main
+from cegrpo.data import sources
+from cegrpo.playground.problems import problems
+from fake_endpoint import error, in_turn, serve
+
+KEY = "sk-0123456789abcdef"
+CEGRPO = [sys.executable, "-m", "cegrpo"]
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("TEACHER_KEY", KEY)
+
+
+def flags(server, out, rows, source="playground:sft"):
+    teachers = [f"--{name}={name},{server.url},TEACHER_KEY" for name in ("vision", "solver")]
+    return ["data", "synthesize", source, f"--out={out}", f"--limit={rows}", "--no_isolation", *teachers]
+
+
+def stop_and_resume(out, rows, stop_with, resume):
+    """Stops a synthesis once both its threads wait for replies that never come, and resumes it. Returns its status."""
+    originals = problems("sft", rows)
+    know, answered = fake_teachers.knowing(originals), []
+    budget, stuck, stopped = threading.Semaphore(rows), threading.Semaphore(0), threading.Event()
+
+    def reply(request):
+        if stopped.is_set() or budget.acquire(blocking=False):
+            answered.append(json.dumps(request.body))
+            return know(request)
+        stuck.release()
+        stopped.wait(120)
+        return ""
+
+    with serve(reply) as server:
+        command = [*flags(server, out, rows), "--concurrency=2"]
+        with subprocess.Popen([*CEGRPO, *command]) as process:
+            try:
+                assert stuck.acquire(timeout=120) and stuck.acquire(timeout=120)
+                process.send_signal(stop_with)
+                status = process.wait(60)
+            finally:
+                process.kill()
+                stopped.set()
+        assert not (out / "problems.jsonl").exists()
+        assert resume(command) == 0
+    assert collections.Counter(collections.Counter(answered).values()) == {1: 2 * rows}
+    found, skipped = sources.read(str(out / "problems.jsonl"))
+    assert not skipped
+    right = [p for p in originals if cegrpo.parse(p.trace).answer == p.answer]  # The playground's teacher errs.
+    assert [(p.id, p.trace, p.image.read_bytes()) for p in found] == [(p.id, p.trace, p.image) for p in right] != []
+    assert {request.headers["authorization"] for request in server.requests} == {f"Bearer {KEY}"}
+    assert not any(KEY.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
+    return status
+
+
+@pytest.mark.parametrize("stop_with", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_a_stopped_synthesis_resumes_without_paying_twice(tmp_path, capsys, stop_with):
+    assert stop_and_resume(tmp_path / "out", 4, stop_with, main) == (130 if stop_with == signal.SIGINT else -stop_with)
+    printed = capsys.readouterr().out
+    assert "Kept 4 of 4 rows (100.0%)" in printed
+    assert "solver teacher: 40 in and 20 out" in printed
+
+
+def test_mistakes_end_with_a_message(tmp_path, capsys):
+    with serve(in_turn(error(401, f"bad key {KEY}"))) as server:
+        assert main(flags(server, tmp_path / "out", 1, source=str(tmp_path / "absent.jsonl"))) == 1
+        assert not (tmp_path / "out").exists()
+        assert main(flags(server, tmp_path / "out", 1)) == 1
+    missing, refused = (line for line in capsys.readouterr().err.splitlines() if line.startswith("cegrpo: "))
+    assert "absent.jsonl" in missing
+    assert "HTTP 401" in refused
+    assert KEY not in refused
