@@ -46,6 +46,8 @@ BENCHMARKS = {
     ),
     "mm_math": Benchmark("MM-Math", 996, "The file has about 5,900 rows; which 996 the paper used is unknown."),
 }
+_OTHER_FILES = dict.fromkeys(("geometry3k", "pgps9k"), r"(?:train|val|validation)(?:\.json|.*\.parquet)?")
+_OTHER_FILES["geolaux"] = r"GeoLaux_alldata\.json"
 
 
 def name_of(source: str) -> str | None:
@@ -53,7 +55,7 @@ def name_of(source: str) -> str | None:
     head, place, options = naming.divide(source, DATASETS)
     name = head[:-1].lower()
     other_split = re.search(r"[#,]\s*split\s*=(?!\s*test(?:mini)?\s*(?:,|$))", options)
-    other_file = re.match(r"(?:train|val|validation)\b|GeoLaux_alldata", Path(place).name) and not options
+    other_file = re.fullmatch(_OTHER_FILES.get(name, "(?!)"), Path(place).name)
     return name if name in BENCHMARKS and not other_split and not other_file else None
 
 

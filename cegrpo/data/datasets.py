@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
-from cegrpo.data import problem_file, published
+from cegrpo.data import problem_file, published, tables
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.rows import Row, convert, parquet_patterns
 from cegrpo.data.stores import Store, first_match
@@ -69,7 +69,9 @@ DATASETS = {
         lambda: published.mm_math,
     ),
     "formalgeo7k": Dataset(
-        {"train": _files("train", "problems/*.json", under="formalgeo7k*")}, "problem_id", lambda: published.formalgeo7k
+        {"train": _files("train", "problems/*.json", "[0-9]*.json", under="formalgeo7k*")},
+        "problem_id",
+        lambda: published.formalgeo7k,
     ),
     "geo170k": Dataset({"train": ("qa_tuning.json", *parquet_patterns("qa_tuning"))}, "", lambda: published.geo170k),
 }
@@ -95,4 +97,6 @@ def rows(name: str, store: Store, split: str | None) -> Iterator[Problem | Skipp
         # Many benchmarks are on the Hub a second time, in EasyR1's layout.
         return problem_file.problem(row, {}) if problem_file.is_easyr1(row.record) else native_problem(row)
 
-    return convert(store, files, lambda record: record.get(dataset.id), problem)
+    # Where each problem has a file of its own, a bad file is only a bad row.
+    entries = tables.whole_file if files[0].suffix == ".json" and files[0].stem.isdigit() else tables.entries
+    return convert(store, files, lambda record: record.get(dataset.id), problem, entries)

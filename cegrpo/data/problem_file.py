@@ -1,11 +1,13 @@
 """Reads problem files: any table whose columns are a problem's fields, are mapped to them, or are EasyR1's."""
 
 import ast
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from cegrpo.data import tables
 from cegrpo.data.naming import FIELDS
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.records import as_text, make_problem
@@ -39,7 +41,9 @@ def files(store: Store, split: str | None) -> list[Path]:
 
 def rows(store: Store, files: list[Path], columns: Mapping[str, str]) -> Iterator[Problem | Skipped]:
     """One result for each row. `columns` names the column of a field, where that is not the field's own name."""
-    return convert(store, files, lambda record: _id(record, columns), lambda row: problem(row, columns))
+    names = {*FIELDS, *_EASYR1.values(), *(name for column in columns.values() for name in column.lower().split("+"))}
+    entries = functools.partial(tables.entries, columns=names)
+    return convert(store, files, lambda record: _id(record, columns), lambda row: problem(row, columns), entries)
 
 
 def is_easyr1(record: Mapping[str, Any]) -> bool:

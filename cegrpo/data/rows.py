@@ -61,6 +61,7 @@ def convert(
     files: Iterable[Path],
     id_of: Callable[[dict[str, Any]], Any],
     problem_of: Callable[[Row], Problem | None],
+    entries: Callable[[Path], Iterator[tables.Entry]] = tables.entries,
 ) -> Iterator[Problem | Skipped]:
     """One result for each row of `files`, but for those that `problem_of` leaves out by giving None.
 
@@ -69,7 +70,7 @@ def convert(
     count, files = 0, list(files)
     with Images(store) as images:
         for file in files:
-            for entry in tables.entries(store.fetch(file)):
+            for entry in entries(store.fetch(file)):
                 count += 1
                 id = f"row {count}" if entry.name.startswith("row ") else entry.name
                 if len(files) > 1 and id.startswith("line "):

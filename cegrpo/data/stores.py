@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from cegrpo.data.images import MAX_IMAGE_BYTES
 from cegrpo.data.naming import HUB, exists
@@ -100,7 +99,7 @@ class Images(contextlib.ExitStack):
     def __init__(self, store: Store) -> None:
         super().__init__()
         self._store = store
-        self._archives: dict[Path, tuple[zipfile.ZipFile, dict[str, Any]]] = {}
+        self._archives: dict[Path, tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]] = {}
 
     def find(self, name: str, base: Path, folders: Sequence[str] = (".",)) -> Path | bytes:
         """The image `name` in the first of `base`'s `folders` that has it, or a DataError."""
@@ -113,7 +112,7 @@ class Images(contextlib.ExitStack):
                 archive = base / f"{folder}.zip"
                 if self._store.is_file(archive) and (image := self._unzip(archive, relative.relative_to(folder))):
                     return image
-        raise DataError(f"image {os.path.normpath(base / relatives[0])} does not exist")
+        raise DataError(f"image {os.path.normpath(base / relatives[0]):.1000} does not exist")
 
     def _unzip(self, path: Path, name: Path) -> bytes | None:
         try:

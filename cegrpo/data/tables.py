@@ -6,14 +6,15 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from cegrpo.data.problem import DataError
-from cegrpo.data.records import MAX_ROW_CHARS, Pairs, parse_record, to_record
+from cegrpo.data.records import MAX_ROW_CHARS, Pairs, parse_record, read_record, to_record
 
 MAX_JSON_BYTES = 1 << 30
+_MAX_TITLE_LINES = 20
 _REFUSED = {
     ".pk .pkl .pickle .pt": "is a pickle, which can run code and is never loaded; use a JSON or parquet copy",
     ".xls .xlsx .ods .numbers": "is a spreadsheet; save it as CSV UTF-8",
@@ -35,8 +36,10 @@ class Entry:
     record: dict[str, Any] | DataError
 
 
-def entries(path: Path) -> Iterator[Entry]:
+def entries(path: Path, columns: Collection[str] = ()) -> Iterator[Entry]:
     """The rows of a file in the format that its suffix names, which is otherwise JSON Lines.
+
+    `columns` are the names, in lower case, that the caller looks for. They tell a CSV file's header from a title.
 
     Raises:
         DataError: It cannot be read, or is not in that format.
@@ -46,11 +49,16 @@ def entries(path: Path) -> Iterator[Entry]:
         if suffix in suffixes.split():
             raise DataError(f"{path} {reason}")
     try:
-        yield from _FORMATS.get(suffix, _json_lines)(path)
+        yield from _csv(path, columns) if suffix in (".csv", ".tsv") else _FORMATS.get(suffix, _json_lines)(path)
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def whole_file(path: Path) -> Iterator[Entry]:
+    """The one row that fills a JSON file, which is named after it."""
+    yield _entry(path.stem, read_record, path)
 
 
 def _entry(name: str, make: Callable[..., dict[str, Any]], *arguments: Any) -> Entry:
@@ -89,14 +97,16 @@ def _json_lines(path: Path) -> Iterator[Entry]:
 def _json(path: Path) -> Iterator[Entry]:
     """A list of rows, an object of rows by id, an object around one list, or a single row."""
     first, second = [*(line.strip() for _, line in itertools.islice(_lines(path), 2)), "", ""][:2]
-    if not first or (second.startswith("{") and not first.startswith("[") and not first.endswith(":")):
+    ends_a_row = first.endswith("}") or (second.startswith("{") and not first.endswith(("[", ":", ",")))
+    if not first or (second and ends_a_row and not first.startswith("[")):
         yield from _json_lines(path)  # Data frames and the datasets library write JSON Lines under this suffix.
         return
     if path.stat().st_size > MAX_JSON_BYTES:
         raise DataError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON; save it as JSON Lines")
+    text = path.read_text(encoding="utf-8-sig")
     try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=Pairs)
-    except (json.JSONDecodeError, RecursionError) as error:
+        document = json.loads(text, object_pairs_hook=Pairs)
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not JSON: {error}") from None
     if isinstance(document, Pairs) and len(document.items) == 1 and isinstance(document.items[0][1], list):
         document = document.items[0][1]
@@ -110,40 +120,47 @@ def _json(path: Path) -> Iterator[Entry]:
     yield from (_entry(name, to_record, row) for name, row in rows)
 
 
-def _csv(path: Path) -> Iterator[Entry]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    header_line = next(_lines(path), (0, ""))[1]
+def _csv(path: Path, columns: Collection[str]) -> Iterator[Entry]:
+    def is_header(line: str) -> bool:
+        return sum(name.strip().strip('"').lower() in columns for name in re.split("[,\t;]", line)) > 1
+
+    if not (top := list(itertools.islice(_lines(path), _MAX_TITLE_LINES))):
+        return
+    start, header_line = next((line for line in top if is_header(line[1])), top[0])
     if "\0" in header_line:
         raise DataError(f"{path} is not UTF-8 text; save it as UTF-8")
-    delimiter = max(",\t;", key=header_line.count)
+    delimiter, line = max(",\t;", key=header_line.count), start
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with path.open(encoding="utf-8-sig") as file:
-        lines = iter(lambda: file.readline(2 * MAX_ROW_CHARS), "")
+        lines = itertools.islice(iter(lambda: file.readline(2 * MAX_ROW_CHARS), ""), start - 1, None)
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-        header: list[str] = []
-        line = 1
         try:
+            header = [name.strip() for name in next(reader)]
+            for name, count in collections.Counter(filter(None, header)).items():
+                if count > 1:
+                    raise DataError(f"{path} has {count} columns called {name!r}")
+            line = start + reader.line_num
             for cells in reader:
-                if header and any(map(str.strip, cells)):
-                    yield _entry(f"line {line}", _csv_record, header, cells, delimiter)
-                elif any(map(str.strip, cells)):
-                    header = [name.strip() for name in cells]
-                    name, count = collections.Counter(filter(None, header)).most_common(1)[0]
-                    if count > 1:
-                        raise DataError(f"{path} has {count} columns called {name!r}")
-                line = reader.line_num + 1
+                if any(map(str.strip, cells)):
+                    yield _entry(f"line {line}", _csv_record, header, cells, delimiter, columns)
+                line = start + reader.line_num
         except csv.Error as error:
             # After a stray quotation mark there is no telling where rows start.
             raise DataError(f"{path} is not CSV from line {line} on: {error}") from None
 
 
-def _csv_record(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any]:
+def _csv_record(header: list[str], cells: list[str], delimiter: str, columns: Collection[str]) -> dict[str, Any]:
     if any(map(str.strip, cells[len(header) :])) or any(header[len(cells) :]):
         hint = f"; quote a cell that holds {delimiter!r}" if len(cells) > len(header) else ""
         raise DataError(f"has {len(cells)} cells under {len(header)} columns{hint}")
-    if delimiter == ";" and (number := next(filter(re.compile(r"-?\d+,\d+").fullmatch, cells), None)):
-        raise DataError(f"{number[:40]!r} may be a decimal or a list; write a point, or a space after the comma")
-    pairs = zip(header, cells, strict=False)
-    return to_record({name: cell if cell.strip() else None for name, cell in pairs if name})
+    record = {name: cell if cell.strip() else None for name, cell in zip(header, cells, strict=False) if name}
+    for name, cell in record.items():
+        # Spreadsheets write semicolons where the decimal mark is a comma.
+        if delimiter == ";" and name.lower() in columns and re.fullmatch(r"-?[\d.]+,\d+", cell or ""):
+            raise DataError(
+                f"{name} {cell!r:.40} may be a decimal or a list; write a point, or a space after the comma"
+            )
+    return to_record(record)
 
 
 def _parquet(path: Path) -> Iterator[Entry]:
@@ -156,7 +173,7 @@ def _parquet(path: Path) -> Iterator[Entry]:
             batches = file.iter_batches(batch_size=16, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
                 yield _entry(f"row {number}", to_record, row)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OverflowError) as error:
         hint = "; it is a Git LFS pointer, so run git lfs pull" if _is_pointer(path) else ""
         raise DataError(f"{path} is not a whole parquet file ({error}){hint}") from None
 
@@ -166,4 +183,4 @@ def _is_pointer(path: Path) -> bool:
         return file.read(24) == b"version https://git-lfs."
 
 
-_FORMATS = {".json": _json, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet, ".pq": _parquet}
+_FORMATS = {".json": _json, ".parquet": _parquet, ".pq": _parquet}

@@ -1,6 +1,7 @@
 """What a family's processor gives, and the processing that families share."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +10,9 @@ from jaxtyping import Int
 from PIL import Image, ImageOps
 
 from flaxvlm.tokenizer import Tokenizer
+
+_THINNEST = 200  # The longer side over the shorter.
+_MAX_PADDED_PIXELS = 64_000_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +43,7 @@ class Processor(Protocol):
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """The image as a person sees it: upright, in 8-bit RGB, with white behind what is transparent."""
+    """The image as a person sees it: upright, in 8-bit RGB, and on white where it is transparent or a sliver."""
     if _is_animated(image):
         raise ValueError("Video and animated images are not supported: pass one still image")
     image = ImageOps.exif_transpose(image)
@@ -49,9 +53,21 @@ def to_rgb(image: Image.Image) -> Image.Image:
         grey = np.asarray(image)
         grey = np.where(grey == image.info.get("transparency", -1), 255, grey >> 8)
         image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
+    if image.mode == "F" and np.nanmax(image) <= 1:  # Viewers show such floats from black to white.
+        image = image.point(lambda grey: grey * 255 + 0.5)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return _padded(image.convert("RGB"))
+
+
+def _padded(image: Image.Image) -> Image.Image:
+    """Processors refuse a sliver, and stretching it would change its angles."""
+    width, height = (max(side, math.ceil(max(image.size) / _THINNEST)) for side in image.size)
+    if (width, height) == image.size or width * height > _MAX_PADDED_PIXELS:
+        return image
+    page = Image.new("RGB", (width, height), "white")
+    page.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    return page
 
 
 def _is_animated(image: Image.Image) -> bool:

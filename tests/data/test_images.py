@@ -47,3 +47,11 @@ def test_a_huge_image_is_refused_from_its_header(side):
     header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
     with pytest.raises(DataError, match="64,000,000 pixels"):
         open_image(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_an_animation_is_refused_but_a_photo_with_a_preview_is_not(format):
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    with pytest.raises(DataError, match="is animated"):
+        open_image(encoded(first, format, save_all=True, append_images=[second]))
+    assert open_image(encoded(first, "MPO", save_all=True, append_images=[second])).size == (8, 8)

@@ -93,9 +93,17 @@ def test_sizes_equal_the_reference(limits):
         assert fit_size(height, width, 32, *limits) == smart_resize(height, width, 32, *limits)
 
 
-def test_a_sliver_is_refused(processor):
-    with pytest.raises(ValueError, match="3000x10 image is too thin"):
-        processor.prompt("", noise(10, 3000))
+@pytest.mark.parametrize("upright", [False, True])
+def test_a_sliver_lies_on_white_and_is_not_stretched(upright, processor):
+    sliver, page = np.asarray(noise(10, 3000)), np.full((15, 3000, 3), 255, np.uint8)
+    page[2:12] = sliver
+    sliver, page = (Image.fromarray(pixels.swapaxes(0, int(upright))) for pixels in (sliver, page))
+    np.testing.assert_equal(processor.prompt("", sliver).patches, processor.prompt("", page).patches)
+
+
+def test_a_sliver_too_long_to_pad_is_refused(processor):
+    with pytest.raises(ValueError, match="200000x1 image is too thin"):
+        processor.prompt("", noise(1, 200_000))
 
 
 def test_a_negative_budget_is_refused(untied):
@@ -136,6 +144,9 @@ GREY_ON_WHITE = {
     "16-bit with a colour key": lambda: reopened(triangle("I;16", 0, 64 * 257), "PNG", transparency=0),
     "16 bits in 32": lambda: triangle("I", 65535, 64 * 257),
     "8 bits in 32": lambda: triangle("I", 255, 64),
+    "16-bit, big-endian": lambda: reopened(Image.fromarray(np.asarray(triangle("I", 65535, 64 * 257), ">u2")), "TIFF"),
+    "floats": lambda: reopened(triangle("F", 1.0, 64 / 255), "TIFF"),
+    "CMYK": lambda: reopened(triangle("CMYK", (0, 0, 0, 0), (0, 0, 0, 191)), "TIFF"),
 }
 
 
@@ -145,6 +156,10 @@ def test_every_encoding_of_a_drawing_gives_the_same_patches(kind, processor):
     image = GREY_ON_WHITE[kind]()
     for _ in range(2):  # Reading an image must not change it.
         np.testing.assert_array_equal(processor.prompt("", image).patches.values, twin.patches.values)
+
+
+def test_a_cmyk_jpeg_is_not_inverted():
+    assert to_rgb(reopened(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG")).getpixel((4, 4)) == (0, 255, 255)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])

@@ -1,0 +1,48 @@
+"""`cegrpo data check`."""
+
+import json
+
+import pytest
+
+from cegrpo.cli.main import main
+
+
+@pytest.fixture
+def check(capsys):
+    def check(*arguments):
+        assert main(["data", "check", *map(str, arguments)]) == 0
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return check
+
+
+def test_proofs_are_counted_apart_and_the_caveat_is_stated(check, write_geometry3k, tmp_path):
+    (write_geometry3k() / "img_diagram.png").rename(tmp_path / "a.png")
+    (tmp_path / "mini_original_images").symlink_to(tmp_path)
+    proof = {"problem_text": "Prove it.", "type": "proving", "solution": "So.", "original_image_name": "a"}
+    rows = {"1": proof, "2": proof | {"type": "calculation", "number_answer": "3"}, "3\n\x1b": proof | {"solution": ""}}
+    (tmp_path / "mini_data.json").write_text(json.dumps(rows))
+    result = check(f"geolaux:{tmp_path}", "--json")
+    assert (result["problems"], result["judge_only"], len(result["skipped"]), result["paper_rows"]) == (2, 1, 1, 330)
+    assert check(f"geolaux:{tmp_path}").splitlines() == [
+        "2 problems (1 of them proofs, for a judge only), 1 skipped",
+        f"The paper tests on 330 rows of GeoLaux-mini. {result['caveat']}",
+        r"3\n\x1b: a proof with no solution to judge it by",
+    ]
+
+
+def test_a_config_adds_its_models_limits(check, tmp_path):
+    row = {"question": "Find x.", "answer": 1, "trace": "x"}
+    rows = [row, row | {"question": "Find x. " * 99}, row | {"trace": "7, " * 2000}, row | {"trace": "x" * 9001}]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert check(tmp_path / "p.jsonl", "--json") == {"problems": 4, "judge_only": 0, "skipped": []}
+    result = check(tmp_path / "p.jsonl", "--json", "--config=quickstart", "--config.data.max_trace_characters=9000")
+    assert [row["id"] for row in result["skipped"]] == ["line 2", "line 3", "line 4"]
+    keys = ["prompt.max_tokens=64", "train.row_lengths", "data.max_trace_characters=9000"]
+    assert all(key in row["reason"] for key, row in zip(keys, result["skipped"], strict=True))
+
+
+def test_a_key_with_no_config_is_refused(capsys):
+    assert main(["data", "check", "p.jsonl", "--config.prompt.max_tokens=9"]) == 1
+    assert "needs --config" in capsys.readouterr().err
