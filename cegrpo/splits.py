@@ -2,13 +2,17 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from cegrpo.data import sources
+from cegrpo.data import mixes, sources
+from cegrpo.data.prepared import Prepared, Rows
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.warmup import geometry3k_traces
 from cegrpo.playground import problems as playground
@@ -19,28 +23,52 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    problems: list[Problem]
+    """Prepared data stays on the disk, and `problems` reads a row each time that it is asked for one."""
+
+    problems: Sequence[Problem]
     skipped: list[Skipped]
 
 
 def read(source: str, limit: int | None = None) -> Split:
-    """The first `limit` rows of a source, which may also be `playground:SPLIT`."""
-    name, _, split = source.partition(":")
+    """The first `limit` rows of a source, which may also be `playground:SPLIT` or `tfds:FOLDER/NAME[:VERSION]`."""
+    name, _, place = source.partition(":")
     if name == "playground":
-        return Split(playground.problems(split, limit), [])
+        return Split(playground.problems(place, limit), [])
+    if source.lower().startswith(mixes.SCHEME):
+        data_set = Prepared.open(place)
+        skipped = data_set.skipped(limit)
+        return Split(data_set.rows()[: None if limit is None else limit - len(skipped)], skipped)
     return Split(*sources.read(source, limit=limit))
+
+
+def rows(source: str) -> Iterator[Problem | Skipped]:
+    """Streams any source that `read` takes."""
+    if not source.lower().startswith(("playground:", mixes.SCHEME)):
+        return sources.rows(source)
+    split = read(source)
+    return itertools.chain(split.problems, split.skipped)
 
 
 def load(data: ConfigDict, name: str, scorer: Scorer) -> Split:
     """One of sft, rl, validation and test. With no RL source, a share of the SFT source is held out for RL."""
-    shared = name in ("sft", "rl") and not data.rl
-    source = (data.sft if shared else data[name]).replace("{root}", data.root)
-    split = read(source, None if shared else data.limit[name])
+    shared = name in ("sft", "rl") and not data.rl and not mixes.entries(data, "rl")
+    key, limit = ("sft", None) if shared else (name, data.limit[name])
+    if mixes.entries(data, key):
+        source, split = f"the mix data.mix.{key}", Split(_mix(data, key)[:limit], [])
+    else:
+        source = data[key].replace("{root}", data.root)
+        split = read(source, limit)
     if shared:
-        mine = [p for p in split.problems if (zlib.crc32(p.id.encode()) / 2**32 < data.rl_share) == (name == "rl")]
+        mine = _keep(split.problems, ((lot < data.rl_share) == (name == "rl") for lot in _lots(split.problems)))
         split = Split(mine[: data.limit[name]], split.skipped)
-    if name == "sft":
-        split = _with_traces(split, source, data, scorer)
+    if name == "sft" and source.lower().startswith("geometry3k:"):
+        theorems = Path(data.theorems.replace("{root}", data.root)).expanduser() if data.theorems else None
+        traced, untraced = geometry3k_traces(split.problems, theorems)
+        split = Split(traced, split.skipped + untraced)
+    if name != "test":
+        split = _without(split, _unfit(split.problems, name, data))
+    if name == "sft" and data.filter_traces:
+        split = _filtered(split, scorer)
 
     reasons = collections.Counter(row.reason for row in split.skipped)
     commonest = "".join(f"\n  {count} x {reason}" for reason, count in reasons.most_common(3))
@@ -50,28 +78,51 @@ def load(data: ConfigDict, name: str, scorer: Scorer) -> Split:
     return split
 
 
-def _with_traces(split: Split, source: str, data: ConfigDict, scorer: Scorer) -> Split:
-    problems, skipped = split.problems, list(split.skipped)
-    if source.lower().startswith("geometry3k:"):
-        theorems = Path(data.theorems.replace("{root}", data.root)).expanduser() if data.theorems else None
-        problems, untraced = geometry3k_traces(problems, theorems)
-        skipped += untraced
-    traced = _without(
-        Split(problems, skipped), [_unfit(problem.trace, data.max_trace_characters) for problem in problems]
-    )
-    if not data.filter_traces:
-        return traced
-    return _without(traced, scorer.rejections([(p.trace or "", p.answer, p.choices) for p in traced.problems]))
+def _mix(data: ConfigDict, name: str) -> Rows:
+    sft = _mix(data, "sft") if name == "rl" and mixes.entries(data, "sft") else None
+    return mixes.draw(mixes.entries(data, name), data.prepared, lambda rows: _unfit(rows, name, data), apart_from=sft)
 
 
-def _unfit(trace: str | None, max_characters: int | None) -> str | None:
-    if not trace:
-        return "no trace"
-    return "trace over data.max_trace_characters" if max_characters and len(trace) > max_characters else None
+def _lots(problems: Sequence[Problem]) -> Iterable[float]:
+    """For each problem, a fixed number from 0 to 1."""
+    if isinstance(problems, Rows):
+        return mixes.scattered(problems)
+    return (zlib.crc32(problem.id.encode()) / 2**32 for problem in problems)
+
+
+def _unfit(problems: Sequence[Problem], name: str, data: ConfigDict) -> list[str | None]:
+    """For each problem, None or why the split `name` cannot use it."""
+    longest = data.max_trace_characters
+
+    def reason(judge_only: bool, characters: int) -> str | None:
+        if judge_only:
+            return "only a judge can grade it"
+        if name == "sft" and not characters:
+            return "no trace"
+        return "trace over data.max_trace_characters" if name == "sft" and longest and characters > longest else None
+
+    if isinstance(problems, Rows):
+        return list(map(reason, problems.table["judge_only"], problems.table["trace"]))
+    return [reason(problem.judge_only, len(problem.trace or "")) for problem in problems]
+
+
+def _filtered(split: Split, scorer: Scorer) -> Split:
+    """Without the traces that fail the trace filter. Prepared data went through it once and for all."""
+    if not isinstance(split.problems, Rows):
+        items = [(problem.trace or "", problem.answer, problem.grading_choices) for problem in split.problems]
+        return _without(split, scorer.rejections(items))
+    if raw := [data_set.place for data_set in split.problems.sets if not data_set.traces_filtered]:
+        raise DataError(f"{raw[0]} was prepared --unfiltered: prepare it again, or set data.filter_traces=False")
+    return split
 
 
 def _without(split: Split, reasons: list[str | None]) -> Split:
     """Skips each problem that has a reason."""
-    pairs = list(zip(split.problems, reasons, strict=True))
-    rejected = [Skipped(problem.id, reason) for problem, reason in pairs if reason]
-    return Split([problem for problem, reason in pairs if not reason], split.skipped + rejected)
+    rejected = [Skipped(split.problems[index].id, reason) for index, reason in enumerate(reasons) if reason]
+    return Split(_keep(split.problems, (not reason for reason in reasons)), split.skipped + rejected)
+
+
+def _keep(problems: Sequence[Problem], wanted: Iterable[bool]) -> Sequence[Problem]:
+    if isinstance(problems, Rows):
+        return problems[np.fromiter(wanted, bool)]
+    return list(itertools.compress(problems, wanted))

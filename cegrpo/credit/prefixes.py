@@ -4,12 +4,14 @@ import dataclasses
 import json
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from cegrpo.credit.groups import Start
 from cegrpo.credit.selectors import SELECTORS, Selection, z_scores
+from cegrpo.data.prepared import positions
 from cegrpo.data.problem import DataError, Problem
 from cegrpo.protocol.spans import Span
 
@@ -47,20 +49,43 @@ def cut(responses: Sequence[Response], selector: str, selection: Selection, rng:
     return prefixes
 
 
-def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, max_repeats: int) -> list[Start]:
-    """Every problem once, and prefixes repeated evenly until they are `share` of all. A share of 1 is them alone."""
-    by_id = {problem.id: problem for problem in problems}
-    if lost := next((prefix.problem for prefix in prefixes if prefix.problem not in by_id), None):
+def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, max_repeats: int) -> Sequence[Start]:
+    """Every problem once, and prefixes repeated evenly until they are `share` of all. A share of 1 is them alone.
+
+    A problem is taken from `problems` only when its start is asked for.
+    """
+    where = positions(problems, (prefix.problem for prefix in prefixes))
+    if lost := next((prefix.problem for prefix in prefixes if prefix.problem not in where), None):
         raise DataError(f"The prefix pool was harvested from problem {lost}, which the RL data no longer holds")
-    starts = [Start(by_id[prefix.problem], prefix.ids) for prefix in prefixes]
+    pool = [(where[prefix.problem], prefix.ids) for prefix in prefixes]
     if share == 1:
-        return starts
+        return _Starts(problems, pool, ordinary=0, prefixed=len(pool))
     wanted = round(len(problems) * share / (1 - share))
-    repeated = (starts * max_repeats)[:wanted]
-    if len(repeated) < wanted:
-        reached = len(repeated) / (len(repeated) + len(problems))
-        log.warning("%d prefixes make only %.0f%% of the RL prompts: harvest more problems", len(starts), 100 * reached)
-    return [*map(Start, problems), *repeated]
+    prefixed = min(len(pool) * max_repeats, wanted)
+    if prefixed < wanted:
+        reached = prefixed / (prefixed + len(problems))
+        log.warning("%d prefixes make only %.0f%% of the RL prompts: harvest more problems", len(pool), 100 * reached)
+    return _Starts(problems, pool, len(problems), prefixed)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Starts(Sequence[Start]):
+    """The ordinary prompts, and then round after round of the pool, whose entries are a position and a prefix."""
+
+    problems: Sequence[Problem] = dataclasses.field(repr=False)
+    pool: list[tuple[int, tuple[int, ...]]] = dataclasses.field(repr=False)
+    ordinary: int
+    prefixed: int
+
+    def __len__(self) -> int:
+        return self.ordinary + self.prefixed
+
+    def __getitem__(self, key: Any) -> Any:
+        index = range(len(self))[key]
+        if isinstance(index, range):
+            return [self[each] for each in index]
+        position, ids = (index, ()) if index < self.ordinary else self.pool[(index - self.ordinary) % len(self.pool)]
+        return Start(self.problems[position], ids)
 
 
 def dumps(prefixes: Sequence[Prefix]) -> str:

@@ -1,0 +1,122 @@
+"""Reads prepared data sets: TFDS in ArrayRecord form, with an index that lets rows be chosen without reading them."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from cegrpo.data import prepared_store
+from cegrpo.data.problem import DataError, Problem, Skipped
+
+SPLIT, INDEX_FILE, SKIPPED_FILE = "train", "index.bin", "skipped.jsonl"
+# For each row: its place, fingerprints of its id and of its question and image, and its trace's length.
+INDEX = np.dtype([("row", "<u4"), ("id", "<u8"), ("content", "<u8"), ("trace", "<u4"), ("judge_only", "?")])
+
+
+def import_tfds() -> Any:
+    """TFDS, kept from asking its public bucket. It takes a second to import, so only those who need it do."""
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # It has no public switch.
+    return tfds
+
+
+def fingerprint(*parts: bytes) -> int:
+    """64 bits that are the same in every process."""
+    digests = b"".join(hashlib.sha256(part).digest() for part in parts)
+    return int.from_bytes(hashlib.sha256(digests).digest()[:8])
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """One version of a data set. `folder` is a local copy of `place`, and `prefix` goes before each id."""
+
+    place: str
+    folder: Path
+    traces_filtered: bool
+    prefix: str = ""
+
+    @classmethod
+    def open(cls, place: str, prefix: str = "") -> "Prepared":
+        """`place` is FOLDER/NAME or FOLDER/NAME:VERSION."""
+        version = prepared_store.locate(place)
+        manifest = prepared_store.manifest(version)
+        return cls(version, prepared_store.fetch(version, manifest), manifest["traces_filtered"], prefix)
+
+    def rows(self) -> "Rows":
+        index = np.fromfile(self.folder / INDEX_FILE, INDEX)
+        return Rows((self,), np.zeros(len(index), np.uint16), index)
+
+    def skipped(self, limit: int | None = None) -> list[Skipped]:
+        """What was left out of the first `limit` rows of the source."""
+        with (self.folder / SKIPPED_FILE).open(encoding="utf-8") as file:
+            rows = map(json.loads, file)
+            return [Skipped(row["id"], row["reason"]) for row in rows if limit is None or row["row"] <= limit]
+
+    def problem(self, row: int) -> Problem:
+        try:
+            record = self._records[row]
+        except RuntimeError as error:  # ArrayRecord checks each record against its hash.
+            raise DataError(f"row {row} of {self.folder} is damaged: {error}") from error
+        return Problem(
+            id=self.prefix + record["id"].decode(),
+            image=record["image"] or None,
+            question=record["question"].decode(),
+            answer=record["answer"].decode(),
+            choices=tuple(choice.decode() for choice in record["choices"]) or None,
+            trace=record["trace"].decode() or None,
+            metadata=json.loads(record["metadata"]),
+        )
+
+    @functools.cached_property
+    def _records(self) -> Sequence[dict[str, Any]]:
+        return import_tfds().builder_from_directory(self.folder).as_data_source(SPLIT)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows(Sequence[Problem]):
+    """Problems that are read when asked for: a Grain data source. Row `i` is `table[i]` of `sets[owners[i]]`."""
+
+    sets: tuple[Prepared, ...]
+    owners: np.ndarray = dataclasses.field(repr=False)
+    table: np.ndarray = dataclasses.field(repr=False)
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Each part is of one data set."""
+        owners = np.repeat(np.arange(len(parts), dtype=np.uint16), [len(part) for part in parts])
+        return cls(tuple(part.sets[0] for part in parts), owners, np.concatenate([part.table for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @overload
+    def __getitem__(self, key: int) -> Problem: ...
+    @overload
+    def __getitem__(self, key: slice | np.ndarray) -> "Rows": ...
+    def __getitem__(self, key: int | slice | np.ndarray) -> "Problem | Rows":
+        """A slice, a mask or an array of positions reads nothing."""
+        if isinstance(key, slice | np.ndarray):
+            return Rows(self.sets, self.owners[key], self.table[key])
+        return self.sets[self.owners[key]].problem(int(self.table["row"][key]))
+
+    def __iter__(self) -> Iterator[Problem]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def positions(problems: Sequence[Problem], ids: Iterable[str]) -> dict[str, int]:
+    """Where each of `ids` is, if it is there. Of `Rows`, none is read."""
+    wanted = set(ids)
+    if not isinstance(problems, Rows):
+        return {problem.id: position for position, problem in enumerate(problems) if problem.id in wanted}
+    found: dict[str, int] = {}
+    for owner, prefix in enumerate(data_set.prefix for data_set in problems.sets):
+        marks = {fingerprint(id.removeprefix(prefix).encode()): id for id in wanted if id.startswith(prefix)}
+        hits = (problems.owners == owner) & np.isin(problems.table["id"], np.array(list(marks), np.uint64))
+        found |= {marks[int(problems.table["id"][position])]: int(position) for position in np.flatnonzero(hits)}
+    return found

@@ -1,0 +1,129 @@
+"""Where prepared data sets live: FOLDER/NAME/VERSION, on the disk or in a bucket."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from cegrpo import paths
+from cegrpo.data.problem import DataError
+
+FORMAT = 1
+MANIFEST = "cegrpo.json"
+NAME, VERSION = r"[a-z][a-z0-9_]*", r"[0-9]+\.[0-9]+\.[0-9]+"
+_MARKER = "dataset_info.json"  # A bucket has no rename, so a version exists once this file does.
+
+log = logging.getLogger(__name__)
+
+
+def absolute(place: str) -> str:
+    """A local path made absolute, or a gs:// address as it is."""
+    if re.match(r"\w+://", place) and not _is_remote(place):
+        raise DataError(f"{place} must be a local folder or begin with gs://")
+    return os.fspath(paths.locate(place) if _is_remote(place) else Path(place).expanduser().resolve())
+
+
+def versions(data_set: str) -> list[str]:
+    """The whole versions in FOLDER/NAME, the newest last."""
+    folder = paths.locate(data_set)
+    names = [name for name in paths.names(folder) if re.fullmatch(VERSION, name)]
+    whole = [name for name in names if _MARKER in paths.names(folder / name)]
+    return sorted(whole, key=lambda name: tuple(map(int, name.split("."))))
+
+
+def locate(place: str) -> str:
+    """The folder of the version that FOLDER/NAME (the newest), FOLDER/NAME:VERSION or that folder itself names."""
+    named = re.fullmatch(rf"(.+)[:/]({VERSION})/?", place)
+    data_set = absolute(named[1] if named else place)
+    if not (found := versions(data_set)):
+        raise DataError(f"{data_set} holds no prepared data set: `cegrpo data prepare` makes one")
+    if named and named[2] not in found:
+        raise DataError(f"{data_set} has no version {named[2]}, only {', '.join(found)}")
+    return f"{data_set}/{named[2] if named else found[-1]}"
+
+
+def manifest(version: str) -> dict[str, Any]:
+    """What `cegrpo data prepare` recorded in a version's folder."""
+    if (text := paths.read(paths.locate(version) / MANIFEST)) is None:
+        raise DataError(f"{version} has no {MANIFEST}, so `cegrpo data prepare` did not make it")
+    try:
+        found = json.loads(text)
+        newer = found["format"] > FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{version}/{MANIFEST} is damaged: {error}") from None
+    if newer:
+        raise DataError(f"{version} has format {found['format']}, and this cegrpo reads {FORMAT}: upgrade it")
+    return found
+
+
+def fetch(version: str, record: dict[str, Any]) -> Path:
+    """A local folder with all the files of a version, whose manifest is `record`. A bucket's is copied once."""
+    folder = _cached(version + record["digest"]) if _is_remote(version) else Path(version)
+    if _is_remote(version) and not folder.exists():
+        with _scratch(folder, wait=True) as scratch:
+            if not folder.exists():  # Another process may have fetched it meanwhile.
+                log.info("Copying %s (%.0f MB) to %s", version, sum(record["files"].values()) / 1e6, folder)
+                for name in record["files"]:
+                    with paths.blob(paths.locate(version) / name) as stored:
+                        stored.download_to_filename(str(scratch / Path(name).name))
+                _check_sizes(scratch, record, version)
+                scratch.rename(folder)
+    _check_sizes(folder, record, str(folder))
+    return folder
+
+
+def staging(data_set: str) -> contextlib.AbstractContextManager[Path]:
+    """An empty local folder in which to build the next version of FOLDER/NAME."""
+    return _scratch(_cached(data_set) if _is_remote(data_set) else Path(data_set), wait=False)
+
+
+def publish(staged: Path, version: str) -> None:
+    """Makes a staged folder appear as `version`, whole or not at all."""
+    if not _is_remote(version):
+        Path(version).parent.mkdir(exist_ok=True)
+        staged.rename(version)
+        return
+    for file in sorted(staged.iterdir(), key=lambda file: file.name == _MARKER):
+        with paths.blob(paths.locate(version) / file.name) as stored:
+            stored.upload_from_filename(str(file))
+
+
+def _is_remote(place: str) -> bool:
+    return place.startswith("gs://")
+
+
+def _cached(key: str) -> Path:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return root / "cegrpo" / "prepared" / hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+@contextlib.contextmanager
+def _scratch(target: Path, wait: bool) -> Iterator[Path]:
+    """An empty folder beside `target`, for one process at a time. It clears what a killed one left."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch, lock = target.with_name(f".{target.name}.incomplete"), target.with_name(f".{target.name}.lock")
+    try:
+        held = filelock.FileLock(lock).acquire(blocking=wait)
+    except filelock.Timeout:
+        raise DataError(f"another process is preparing this data set, and holds {lock}") from None
+    with held:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_sizes(folder: Path, record: dict[str, Any], label: str) -> None:
+    for name, size in record["files"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise DataError(f"{label}/{name} is missing or changed: remove that folder, and prepare or copy it again")
