@@ -14,6 +14,7 @@ from cegrpo.prompter import Prompter, instruction_of
 from cegrpo.sampling.requests import Request
 from cegrpo.sampling.sampler import Capacity, Sampler
 from cegrpo.sampling.tokens import Decoding
+from flaxvlm.attention import has_bfloat16
 from flaxvlm.sharding import make_mesh
 
 
@@ -22,9 +23,9 @@ def model_source(name: str) -> str | Path:
     return BASE_MODEL if name == "playground" else name
 
 
-def compute_dtype(name: str = "auto") -> np.dtype:
+def compute_dtype(name: str = "auto", device: jax.Device | None = None) -> np.dtype:
     if name == "auto":
-        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        name = "bfloat16" if has_bfloat16(device or jax.devices()[0]) else "float32"
     return jnp.dtype(name)
 
 
@@ -37,7 +38,7 @@ def generate(model: str, question: str, image: Path | None, plain: bool, max_new
     (trunk,) = prompter.trunks([Problem("given", image, question, answer="")])
     if isinstance(trunk, Skipped):
         raise DataError(trunk.reason)
-    sampler = Sampler(weights.language, processor.tokenizer, Capacity(), dtype)
+    sampler = Sampler(weights.language, processor.tokenizer, Capacity(slots=1, prefill_tokens=1), dtype)
     ((completion,),) = sampler.sample([Request(trunk)], Decoding(max_new_tokens))
     return {
         "prompt_ids": trunk.ids.tolist(),

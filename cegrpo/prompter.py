@@ -41,7 +41,7 @@ class Prompter:
         dtype: DTypeLike,
         instruction: str,
         max_tokens: float = np.inf,
-        max_image_tokens: float = np.inf,
+        max_image_tokens: int | None = None,
     ) -> None:
         self.processor, self.tower, self.instruction = processor, tower, instruction
         self._mesh, self._dtype = mesh, jnp.dtype(dtype)
@@ -75,7 +75,7 @@ class Prompter:
                 log.warning("Problem %s cannot be used: %s", problem.id, error)
                 self._cache[problem] = Skipped(problem.id, str(error))
         images = [prompt.patches for prompt in prompts.values() if prompt.patches is not None]
-        encoded = iter(encode_images(self.tower, images, self._mesh, self._dtype))
+        encoded = iter(encode_images(self.tower, images, self._mesh, self._dtype, self._max_image_tokens or 0))
         for problem, prompt in prompts.items():
             features = (
                 np.zeros((0, *self.tower.feature_shape), self._dtype) if prompt.patches is None else next(encoded)
@@ -86,7 +86,7 @@ class Prompter:
     def _prompt(self, problem: Problem) -> Prompt:
         image = None if problem.image is None else open_image(problem.image)
         prompt = self.processor.prompt(user_text(problem.question, problem.choices, self.instruction), image)
-        if len(prompt.image_at) > self._max_image_tokens:
+        if self._max_image_tokens and len(prompt.image_at) > self._max_image_tokens:
             raise ValueError(f"its image is too thin to fit model.max_image_tokens={self._max_image_tokens}")
         if len(prompt.ids) > self._max_tokens:
             raise ValueError(f"its prompt has {len(prompt.ids)} tokens, over prompt.max_tokens={self._max_tokens}")

@@ -1,8 +1,11 @@
 """Text in and text out, for measurements that do their own grading."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+from cegrpo import hosts
 from cegrpo.credit.groups import Start
 from cegrpo.data.problem import Problem, Skipped
 from cegrpo.rollouts import Rollouts
@@ -30,9 +33,13 @@ class Responder:
         self, problems: Sequence[Problem], decoding: Decoding, samples: int = 1, seed: tuple[int, ...] = ()
     ) -> list[list[Reply] | Skipped]:
         """Each problem's replies, or why it cannot be put to the model."""
-        sampled = self.rollouts.sample(self.policy, [*map(Start, problems)], samples, decoding, seed)
-        replies = {
-            start.problem: [Reply(self.rollouts.tokenizer.decode(c.ids), len(c.ids), c.truncated) for c in group]
-            for start, group in sampled
+        mine = {index: Start(problems[index]) for index in hosts.share([1] * len(problems))}
+        decode = self.rollouts.tokenizer.decode
+        own: dict[int, Any] = {
+            index: [Reply(decode(completion.ids), len(completion.ids), completion.truncated) for completion in group]
+            for part in self.rollouts.sample_in_parts(self.policy, mine, samples, decoding, seed)
+            for index, (_, group) in part.items()
         }
-        return [replies.get(p) or self.rollouts.prompter.trunks([p])[0] for p in problems]  # type: ignore[misc]
+        own |= {index: self.rollouts.prompter.trunks([problems[index]])[0] for index in mine if index not in own}
+        everyone = collections.ChainMap(*hosts.gather(own, "sharing the replies"))
+        return [everyone[index] for index in range(len(problems))]

@@ -31,6 +31,10 @@ class Trunk:
         )
 
 
+# Stands for a trunk that another host holds, or that is needed no more. Being empty, it is false.
+NO_TRUNK = Trunk(*[np.zeros(0, np.int32)] * 4)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
     """One or more tokens to train on, and the branches that go on from their end.

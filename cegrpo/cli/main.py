@@ -3,12 +3,13 @@
 import argparse
 import json
 import logging
-import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from cegrpo.allocator import keep_freed_memory
-from cegrpo.cli import benchmarks, check, generate, prepare, stages, synthesize
+from cegrpo import hosts, startup
+from cegrpo.cli import benchmarks, check, generate, planning, prepare, stages, synthesize
+from cegrpo.lease import Taken
 from cegrpo.reward.sandbox import SandboxError
 
 
@@ -18,32 +19,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     if flags and "config_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     args.config_flags = flags
-    keep_freed_memory()
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that PyTorch is missing.
+    startup.keep_freed_memory()
+    startup.set_environment()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("cegrpo").setLevel(logging.INFO)
     try:
         data, text = args.handler(args)
-    except (ValueError, OSError, FloatingPointError, SandboxError) as error:
-        if args.traceback:
-            raise
-        print(f"cegrpo: {error}", file=sys.stderr)
-        return 1
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            error.add_note("Out of device memory: lower sampler.slots or train.tokens_per_device, or use more chips.")
-        raise
-    except KeyboardInterrupt:
-        print("cegrpo: interrupted", file=sys.stderr)
-        return 130
-    print(json.dumps(data) if args.json else text)
-    return 0
+    except (Exception, KeyboardInterrupt) as error:
+        status = _explain(error, args.traceback)
+        hosts.leave(status, str(error) or type(error).__name__)
+        return status
+    if hosts.leads():
+        print(json.dumps(data) if args.json else text)
+    return getattr(args, "status", 0)
+
+
+def _explain(error: BaseException, with_traceback: bool) -> int:
+    """Prints an error, in one line if it is an expected one, and returns the exit status."""
+    if "RESOURCE_EXHAUSTED" in str(error):
+        error.add_note("Out of device memory: `cegrpo fit` says which setting to change.")
+    expected = (ValueError, OSError, FloatingPointError, SandboxError, hosts.Stopped, KeyboardInterrupt)
+    if with_traceback or not isinstance(error, expected):
+        traceback.print_exception(error)
+    else:
+        print("cegrpo: " + "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())]), file=sys.stderr)
+    statuses = {hosts.Stopped: hosts.STOPPED, hosts.HostLost: hosts.RETRY, Taken: hosts.RETRY, KeyboardInterrupt: 130}
+    return statuses.get(type(error), 1)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("cegrpo", description="CE-GRPO for vision-language models.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (stages, benchmarks, generate):
+    for module in (stages, planning, benchmarks, generate):
         module.add(commands)
     data = commands.add_parser("data", help="work with data").add_subparsers(required=True)
     for module in (check, prepare, synthesize):

@@ -1,10 +1,13 @@
 """The commands that work in a run's folder."""
 
 import argparse
-from pathlib import Path
+import contextlib
+import logging
+from collections.abc import Iterator
 
 from ml_collections import ConfigDict
 
+from cegrpo import hosts, startup
 from cegrpo.cli import benchmarks
 from cegrpo.cli.command import Commands, Output, add_command
 from cegrpo.config.checks import check
@@ -31,7 +34,7 @@ def add(commands: Commands) -> None:
         if name == "eval":
             benchmarks.add_eval_flags(parser)
         if name == "export":
-            parser.add_argument("--out", type=Path, help="a new folder; by default WORKDIR/export")
+            parser.add_argument("--out", help="a new folder; by default WORKDIR/export")
     add_command(commands, "report", "write a run's table and plot", _report).add_argument("--workdir", required=True)
 
 
@@ -43,36 +46,50 @@ def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> N
     parser.set_defaults(config_flags=[])
 
 
-def _config(args: argparse.Namespace) -> ConfigDict:
-    saved = RunFolder(Path(args.workdir)).read_json("config.json")
+def given_config(args: argparse.Namespace, with_data: bool = True) -> ConfigDict:
+    """The config that the flags name, or else the run's own."""
+    saved = None if args.config else RunFolder(args.workdir).read_json("config.json")
     if not args.config and not saved:
         raise ConfigError(f"{args.workdir} holds no run yet, so pass --config: a file or one of {', '.join(presets())}")
-    config = apply_flags(load_config(args.config) if args.config else from_dict(saved), args.config_flags)
-    check(config)
+    config = apply_flags(from_dict(saved) if saved else load_config(args.config), args.config_flags)
+    check(config, with_data)
     return config
 
 
-def _stage(args: argparse.Namespace) -> Output:
-    config = _config(args)
-    from cegrpo.pipeline import Run
+@contextlib.contextmanager
+def on_all_hosts(config: ConfigDict) -> Iterator[None]:
+    """Joins the other hosts, and leaves with them. In between, SIGTERM stops all of them in good order."""
+    startup.join_hosts(config.hosts.timeout_seconds)
+    if not hosts.leads():
+        logging.getLogger("cegrpo").setLevel(logging.WARNING)
+    with hosts.stoppable():
+        yield
+        hosts.gather(None, "the end", patient=True)
 
-    with Run(config, Path(args.workdir)) as run:
-        if args.command == "export":
-            out = (args.out or run.folder.path / "export").expanduser()
-            run.export(out, args.stage)
-            return {"folder": str(out)}, f"Exported to {out}"
-        if args.command == "eval" and args.benchmark:
-            return benchmarks.evaluate(args, run)
-        if args.command == "eval":
-            run.evaluate(args.stage)
-        else:
-            {"run": run.all, "sft": run.sft, "harvest": run.harvest, "rl": run.rl}[args.command]()
-    return _report(args)
+
+def _stage(args: argparse.Namespace) -> Output:
+    on_benchmarks = args.command == "eval" and bool(args.benchmark)
+    config = given_config(args, with_data=args.command != "export" and not on_benchmarks)
+    with on_all_hosts(config):
+        from cegrpo.pipeline import Run
+
+        with Run(config, args.workdir, read_only=args.command == "export") as run:
+            if args.command == "export":
+                out = args.out or run.folder.path / "export"
+                run.export(out, args.stage)
+                return {"folder": str(out)}, f"Exported to {out}"
+            if on_benchmarks:
+                return benchmarks.evaluate(args, run)
+            if args.command == "eval":
+                run.evaluate(args.stage)
+            else:
+                {"run": run.all, "sft": run.sft, "harvest": run.harvest, "rl": run.rl}[args.command]()
+            return _report(args) if hosts.leads() else (None, "")
 
 
 def _report(args: argparse.Namespace) -> Output:
     from cegrpo.report import results
 
-    folder = RunFolder(Path(args.workdir))
+    folder = RunFolder(args.workdir)
     table = results.write(folder)
     return folder.summary(), f"{table}\n\nThe plot is {folder.path / 'results.png'}"

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from cegrpo.config.loading import ConfigError, flatten
 from cegrpo.credit.selectors import SELECTORS
+from cegrpo.data import mixes
 from cegrpo.reward.score import RewardWeights
 
 STAGES = ("base", "sft", "harvest", "rl")
@@ -20,12 +21,12 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: 0 < value < math.inf,
         "*.max_tokens *.max_image_tokens data.limit.* *.tokens_per_device sampler.* *.cpu_seconds *.memory_mb "
         "*.batch_size *.epochs *.learning_rate *_every harvest.problems harvest.responses rl.max_prefix_repeats "
-        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm *_characters",
+        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm *_characters lora.alpha hosts.*",
     ),
     (
         "0 or more",
         lambda value: 0 <= value < math.inf,
-        "*.steps *top_k *.workers *.margin *.weight_decay rl.clip_high rl.tie_tolerance rl.saved_trees",
+        "*.steps *top_k *.workers *.margin *.weight_decay rl.clip_high rl.tie_tolerance rl.saved_trees lora.rank",
     ),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "*.warmup harvest.explore rl.prefix_share rl.clip_low"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "rl.top_p"),
@@ -37,6 +38,12 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("above 0, or -1 for the remaining devices", lambda value: value > 0 or value == -1, "mesh.*"),
     ("set", bool, "model.source data.test"),
     ("auto, float32 or bfloat16", lambda value: value in ("auto", "float32", "bfloat16"), "model.dtype"),
+    ("auto, xla, splash or cudnn", lambda value: value in ("auto", "xla", "splash", "cudnn"), "model.attention"),
+    (
+        "a tuple of different texts",
+        lambda value: len({t for t in value if isinstance(t, str)}) == len(value),
+        "lora.tokens",
+    ),
     ("constant or cosine", lambda value: value in ("constant", "cosine"), "*.schedule"),
     (f"one of {', '.join(SELECTORS)}", lambda value: value in SELECTORS, "harvest.selector"),
     (
@@ -49,7 +56,8 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 ]
 _OPTIONAL = "*.steps data.limit.* *_characters prompt.instruction"
 _HARMLESS = (
-    "mesh.* sampler.* train.tokens_per_device train.remat sandbox.workers *isolation *.save_every *_trees eval.*"
+    "mesh.* sampler.* train.tokens_per_device train.remat sandbox.workers *isolation *.save_every *_trees eval.* "
+    "hosts.* model.attention"
 )
 # The first stage that a key bears on. Any other key bears on all of them.
 _FIRST_STAGE = {
@@ -59,8 +67,8 @@ _FIRST_STAGE = {
 }
 
 
-def check(config: ConfigDict) -> None:
-    """Raises a ConfigError that lists every impossible value."""
+def check(config: ConfigDict, with_data: bool = True) -> None:
+    """Raises a ConfigError that lists every impossible value. Some commands need no data."""
     values = flatten(config)
     faults = [f"{key} must be set" for key, value in values.items() if value is None and not _matches(key, _OPTIONAL)]
     faults += [
@@ -69,7 +77,7 @@ def check(config: ConfigDict) -> None:
         for key, value in values.items()
         if value is not None and _matches(key, patterns) and not holds(value)
     ]
-    if faults := faults or _conflicts(config):
+    if faults := faults or _conflicts(config) + _data_faults(config) * with_data:
         raise ConfigError("\n".join(faults))
 
 
@@ -78,13 +86,21 @@ def check_resume(saved: ConfigDict, config: ConfigDict, begun: Mapping[str, int]
     latest = max(map(STAGES.index, begun), default=-1)
     faults = []
     for (key, old), new in zip(flatten(saved).items(), flatten(config).values(), strict=True):
-        stage = STAGES.index(next((stage for stage, keys in _FIRST_STAGE.items() if _matches(key, keys)), "base"))
+        stage = _stage_of(key)
         floor = {"steps": begun.get(STAGES[stage]), "epochs": old}.get(key.rpartition(".")[2])
         longer = stage == latest and None not in (floor, new) and new > floor
         if new != old and stage <= latest and not longer and not _matches(key, _HARMLESS):
             faults.append(f"{key} was {old!r} and is now {new!r}")
     if faults:
         raise ConfigError(f"This run began with another config: {'; '.join(faults)}. Use a new --workdir.")
+
+
+def resting_on(config: ConfigDict, stage: str) -> dict[str, Any]:
+    """The values on which the results of `stage` rest."""
+    values = flatten(config).items()
+    return {
+        key: value for key, value in values if _stage_of(key) <= STAGES.index(stage) and not _matches(key, _HARMLESS)
+    }
 
 
 def reward_weights(config: ConfigDict) -> RewardWeights:
@@ -98,15 +114,27 @@ def _conflicts(config: ConfigDict) -> list[str]:
         faults.append(f"prompt.max_tokens + response.max_tokens is {needed}, but train.row_lengths ends at {longest}")
     if config.model.max_image_tokens >= config.prompt.max_tokens:
         faults.append("model.max_image_tokens must be below prompt.max_tokens, to leave room for the question")
-    if not config.data.root and any("{root}" in str(source) for source in config.data.values()):
-        faults.append("data.root must name the folder of the data: pass --config.data.root=FOLDER")
-    if not config.data.sft and (config.sft.steps != 0 or not config.data.rl):
-        faults.append("data.sft must be set, unless sft.steps is 0 and data.rl is set")
     try:
         reward_weights(config)
     except ValueError as error:
         faults.append(f"reward.{error}")
     return faults
+
+
+def _data_faults(config: ConfigDict) -> list[str]:
+    data = config.data
+    if faults := mixes.check(data):
+        return faults
+    mixed = {name for name in data.mix if mixes.entries(data, name)}
+    if not data.root and any("{root}" in str(source) for name, source in data.items() if name not in mixed):
+        faults.append("data.root must name the folder of the data: pass --config.data.root=FOLDER")
+    if not (data.sft or "sft" in mixed) and (config.sft.steps != 0 or not (data.rl or "rl" in mixed)):
+        faults.append("data.sft must be set, unless sft.steps is 0 and data.rl is set")
+    return faults
+
+
+def _stage_of(key: str) -> int:
+    return STAGES.index(next((stage for stage, keys in _FIRST_STAGE.items() if _matches(key, keys)), "base"))
 
 
 def _matches(key: str, patterns: str) -> bool:

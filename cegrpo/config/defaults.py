@@ -14,7 +14,13 @@ def defaults() -> ConfigDict:
     config = ConfigDict(
         {
             "seed": 0,
-            "model": {"source": "Qwen/Qwen3-VL-8B-Instruct", "dtype": "auto", "max_image_tokens": 1024},
+            "model": {
+                "source": "Qwen/Qwen3-VL-8B-Instruct",
+                "dtype": "auto",
+                "attention": "auto",
+                "max_image_tokens": 1024,
+            },
+            "lora": {"rank": 0, "alpha": 32.0, "tokens": ()},
             "prompt": {"instruction": placeholder(str), "max_tokens": 8192},
             "response": {"max_tokens": 8192},
             "data": {
@@ -32,6 +38,7 @@ def defaults() -> ConfigDict:
                 "max_trace_characters": placeholder(int),
             },
             "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
+            "hosts": {"timeout_seconds": 1800.0},
             "train": {"row_lengths": (2048, 4096, 8192, 16384), "tokens_per_device": 4096, "remat": True},
             "optimizer": {"b1": 0.9, "b2": 0.999, "epsilon": 1e-8, "weight_decay": 0.0, "max_grad_norm": 1.0},
             "sampler": {"slots": 16, "chunk": 64, "prefill_tokens": 4096},

@@ -11,6 +11,7 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from cegrpo.config.defaults import defaults
+from cegrpo.data import mixes, sources
 
 
 class ConfigError(ValueError):
@@ -79,9 +80,11 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
 
     config = from_dict(config)
     config.model.source = absolute(config.model.source)
-    for key in ("root", "theorems", "sft", "rl", "validation", "test"):
-        name, colon, path = config.data[key].partition(":")
-        config.data[key] = f"{name}:{absolute(path)}" if colon and name != "playground" else absolute(config.data[key])
+    for key in ("root", "theorems"):
+        config.data[key] = absolute(config.data[key])
+    for key in ("sft", "rl", "validation", "test"):
+        config.data[key] = config.data[key] and sources.absolute(config.data[key])
+    mixes.pin(config.data)
     file, is_file, function = config.reward.function.partition(".py:")
     if is_file:
         config.reward.function = f"{absolute(file + '.py')}:{function}"

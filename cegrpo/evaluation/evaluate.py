@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
+from cegrpo import hosts
 from cegrpo.credit.groups import Start
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import Problem
@@ -37,7 +38,7 @@ def evaluate(
     rollouts: Rollouts, policy: LanguageModel, problems: Sequence[Problem], max_new_tokens: int
 ) -> list[Outcome]:
     """A response's one answer is graded even where the rest of its structure is invalid."""
-    with tqdm(desc="evaluate", total=len(problems), unit="problem", leave=False, disable=None) as bar:
+    with tqdm(desc="evaluate", total=len(problems) // hosts.count(), unit="problem", leave=False, disable=None) as bar:
         groups = rollouts.survey(policy, [*map(Start, problems)], 1, Decoding(max_new_tokens), progress=bar.update)
     weights = rollouts.scorer.weights
     outcomes = {problem.id: Outcome(problem.id, None, weights.invalid) for problem in problems}
@@ -50,7 +51,7 @@ def evaluate(
             group.rewards[0],
             answer,
             correct=answer is not None
-            and grade(answer, problem.answer, problem.choices, tolerance=weights.answer_tolerance),
+            and grade(answer, problem.answer, problem.grading_choices, tolerance=weights.answer_tolerance),
             valid=score.valid,
             action_rate=score.action_rate,
             truncated=group.completions[0].truncated,

@@ -15,8 +15,8 @@ import optax
 from tqdm import tqdm
 
 import flaxvlm
-from cegrpo.allocator import keep_freed_memory
 from cegrpo.playground import blueprint, diagrams, lessons
+from cegrpo.startup import keep_freed_memory
 from cegrpo.training.losses import likelihood_loss, target_logprobs
 from cegrpo.training.packing import Batch, Shape, pack
 from cegrpo.trees import Branch, Tree, Trunk

@@ -77,7 +77,7 @@ def decode(
     suffixes: Cache,
     slots: Slots,
     allowed: Bool[Array, " vocab"],
-    stop_ids: Int[Array, " stops"],
+    stops: Bool[Array, " vocab"],
     decoding: Decoding,
     steps: int,
 ) -> tuple[Cache, Slots, Chunk]:
@@ -100,7 +100,7 @@ def decode(
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.generated)
         chosen = Chunk(*choose(decoder.logits(hidden)[:, 0], keys, allowed, decoding))
         generated = slots.generated + slots.live
-        live = slots.live & (generated < slots.limit) & ~jnp.isin(chosen.ids, stop_ids)
+        live = slots.live & (generated < slots.limit) & ~stops[chosen.ids]
         slots = slots._replace(token=chosen.ids, position=slots.position + 1, generated=generated, live=live)
         return step + 1, split_heads(suffixes), slots, jax.tree.map(lambda a, b: a.at[step].set(b), chunk, chosen)
 

@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from cegrpo import hosts
 from cegrpo.rows import empty_row, stack, write_trunk
 from cegrpo.sampling import programs
 from cegrpo.sampling.cache import Cache
+from cegrpo.sampling.layout import for_decoding, mesh_under
 from cegrpo.sampling.requests import Completion, Request
 from cegrpo.sampling.schedule import Schedule
 from cegrpo.sampling.tokens import Decoding
 from flaxvlm.encoding import bucket
-from flaxvlm.layers import cast, shardings
 from flaxvlm.model import LanguageModel
-from flaxvlm.sharding import make_mesh
 from flaxvlm.tokenizer import Tokenizer
 
 SHORTEST = 64  # The smallest bucket of lengths.
@@ -34,28 +33,40 @@ class Capacity:
         chunk: Tokens decoded between refills of the slots.
         prefill_tokens: Trunk tokens in one prefill, padding included. A longer trunk goes alone.
         kept_tokens: Cache entries kept for forks. A completion that does not fit is prefilled again when forked.
+        prompt_tokens: The longest prompt to expect, and `image_tokens` the largest image. They set the smallest
+            buckets, so that a run compiles few shapes.
     """
 
     slots: int = 16
     chunk: int = 64
     prefill_tokens: int = 4096
     kept_tokens: int = 65536
+    prompt_tokens: int = SHORTEST
+    image_tokens: int = 16
 
+    def table_shape(self, branches: int, longest: int) -> tuple[int, int]:
+        """Rows and their length. Only the filled part of a row is read, so a long row costs memory but no time."""
+        # Twice the trunks that fill the slots, since a group's last branch holds its row while its other slots refill.
+        return min(self.slots, 2 * math.ceil(self.slots / branches)), bucket(longest, max(self.prompt_tokens, SHORTEST))
 
-def decoding_mesh(kv_heads: int) -> Mesh:
-    """As many of this host's chips as can split the heads, on the tensor axis, so that decoding gathers no weights."""
-    devices = jax.local_devices()
-    count = max(count for count in range(1, len(devices) + 1) if kv_heads % count == 0)
-    return make_mesh(1, 1, count, devices[:count])
+    def prefill_shape(self, length: int, image_tokens: int = 0) -> tuple[int, int, int]:
+        """Rows, their length, and the image tokens in each."""
+        length = bucket(length, max(self.prompt_tokens // 8, SHORTEST))
+        return max(self.prefill_tokens // length, 1), length, min(bucket(image_tokens, self.image_tokens), length)
 
 
 class Sampler:
-    """Samples from one set of weights. Make a new one after each update: then no cache can outlive its weights."""
+    """Samples from one set of weights. Make a new one after each update: then no cache can outlive its weights.
+
+    All hosts make theirs together, and then each samples alone.
+    """
 
     def __init__(self, policy: LanguageModel, tokenizer: Tokenizer, capacity: Capacity, dtype: DTypeLike) -> None:
-        self._mesh = decoding_mesh(policy.decoder.config.kv_heads)
-        self._policy = jax.device_put(cast(policy, dtype), shardings(policy, self._mesh))
-        self._allowed, self._stop_ids = tokenizer.allowed, np.array(tokenizer.stop_ids, np.int32)
+        with hosts.together("laying out the weights for decoding"):
+            self._policy = for_decoding(policy, dtype)
+        self._mesh = mesh_under(self._policy)
+        self._allowed, self._stops = tokenizer.allowed, np.zeros_like(tokenizer.allowed)
+        self._stops[list(tokenizer.stop_ids)] = True
         self._capacity = capacity
         self._kept: dict[Completion, Cache] = {}
         self._kept_tokens = 0
@@ -69,19 +80,17 @@ class Sampler:
             return []
         # Short trunks first: they tend to have the most left to generate, and like lengths waste the least reading.
         given, requests = requests, sorted(dict.fromkeys(requests), key=lambda request: len(request.trunk))
-        widest = max(request.branches for request in requests)
-        slots = min(self._capacity.slots, bucket(len(requests)) * widest)
-        # Twice the trunks that fill the slots, since a group's last branch holds its row while its other slots refill.
-        rows = min(slots, bucket(len(requests)), 2 * math.ceil(slots / widest))
+        slots, widest = self._capacity.slots, max(request.branches for request in requests)
+        rows, length = self._capacity.table_shape(widest, len(requests[-1].trunk) - 1)
         schedule = Schedule(requests, slots, rows, decoding.max_new_tokens)
         completions = {}
         with jax.set_mesh(self._mesh):
-            length = bucket(max(len(request.trunk) - 1 for request in requests), SHORTEST)
             trunks = programs.empty_cache(self._policy, rows, length)
             suffixes = programs.empty_cache(self._policy, slots, decoding.max_new_tokens)
             sources = self._trunk_caches(requests)
-            settings = (self._allowed, self._stop_ids, decoding, self._capacity.chunk)
+            settings = (self._allowed, self._stops, decoding, self._capacity.chunk)
             while not schedule.done:
+                hosts.stop_if_asked()
                 for row in schedule.start_waiting():
                     trunks = programs.insert(trunks, row, *next(sources))
                 suffixes, *out = programs.decode(
@@ -92,7 +101,7 @@ class Sampler:
                     request, tokens = requests[ended.request], ended.tokens
                     if not np.isfinite(tokens.logprobs).all():
                         raise FloatingPointError("The model's logits are not finite: its weights have diverged")
-                    completion = Completion(request.trunk, *tokens, truncated=tokens.ids[-1] not in self._stop_ids)
+                    completion = Completion(request.trunk, *tokens, truncated=not self._stops[tokens.ids[-1]])
                     completions[request, ended.branch] = completion
                     if request.keep:
                         self._keep(completion, trunks, ended.row, suffixes, ended.slot)
@@ -114,12 +123,12 @@ class Sampler:
 
     def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
         """Prefills a batch of trunks of like length whenever the last one is used up."""
-        image_tokens = bucket(max(len(request.trunk.image_at) for request in requests), 16)
+        largest = max(len(request.trunk.image_at) for request in requests)
         trunks = (request.trunk for request in requests)
-        for length, alike in itertools.groupby(trunks, lambda trunk: bucket(len(trunk) - 1, SHORTEST)):
-            size = min(max(self._capacity.prefill_tokens // length, 1), bucket(len(requests)))
+        shapes = itertools.groupby(trunks, lambda trunk: self._capacity.prefill_shape(len(trunk) - 1, largest))
+        for (size, length, image_tokens), alike in shapes:
             while batch := list(itertools.islice(alike, size)):
-                rows = [empty_row(length, min(image_tokens, length), batch[0]) for _ in range(size)]
+                rows = [empty_row(length, image_tokens, batch[0]) for _ in range(size)]
                 for row, trunk in zip(rows, batch, strict=False):
                     self.prefilled_tokens += write_trunk(row, trunk).stop
                 cache = programs.prefill(self._policy, stack(rows))

@@ -15,7 +15,7 @@ class Decoding:
     """How tokens are chosen.
 
     Attributes:
-        temperature: 0 is greedy.
+        temperature: 0 is greedy, which reports log-probabilities at temperature 1.
         top_k: 0 keeps all tokens.
         top_p: Applies after `top_k`. 1 keeps all tokens.
         entropy_top_k: The entropy sums over this many likeliest tokens, or over all if 0.
@@ -28,16 +28,16 @@ class Decoding:
     entropy_top_k: int = 0
 
 
-def log_softmax(logits: Logits, allowed: Bool[Array, " vocab"], temperature: float) -> Logits:
-    """The policy's distribution, for the sampler and the loss alike. Greedy decoding reports it at temperature 1."""
-    return jax.nn.log_softmax(jnp.where(allowed, logits / (temperature or 1.0), -jnp.inf))
+def log_softmax(logits: Logits, allowed: Bool[Array, " vocab"], temperature: float | Array) -> Logits:
+    """The policy's distribution, for the sampler and the loss alike."""
+    return jax.nn.log_softmax(jnp.where(allowed, logits / temperature, -jnp.inf))
 
 
 def choose(
     logits: Float[Array, "slots vocab"], keys: PRNGKeyArray, allowed: Bool[Array, " vocab"], decoding: Decoding
 ) -> tuple[Int[Array, " slots"], Float[Array, " slots"], Float[Array, " slots"]]:
     """Each slot's token, with its log-probability and the entropy before top-k and top-p."""
-    logprobs = log_softmax(logits, allowed, decoding.temperature)
+    logprobs = log_softmax(logits, allowed, decoding.temperature or 1.0)
     if decoding.temperature == 0:
         tokens = logprobs.argmax(-1)
     else:

@@ -6,6 +6,7 @@ A checkpoint is a flat mapping from names to arrays, so it depends on no class o
 import concurrent.futures
 import contextlib
 import errno
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -34,10 +35,17 @@ class Checkpoints:
     def __init__(self, folder: str | os.PathLike[str], read_only: bool = False) -> None:
         self._folder, self._read_only = paths.locate(folder), read_only
         self._survey()
-        # If a background thread fails to make a directory, as on a full disk, the writers wait minutes for it.
-        options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-        handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
-        self._orbax = ocp.AsyncCheckpointer(handler, async_options=options)
+        options: dict[str, Any] = {
+            # If a background thread fails to make a directory, as on a full disk, the writers wait minutes for it.
+            "async_options": ocp.options.AsyncOptions(create_directories_asynchronously=False),
+            # Barriers are otherwise named by the step alone, and two folders that save the same step would clash.
+            "multiprocessing_options": ocp.options.MultiprocessingOptions(
+                barrier_sync_key_prefix="-".join(self._folder.parts[-2:])
+            ),
+        }
+        handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(**options))
+        self._orbax = ocp.AsyncCheckpointer(handler, **options)
+        logging.getLogger("absl").addFilter(self._worth_logging)
         self._background = concurrent.futures.ThreadPoolExecutor(1)
         self._saving: tuple[int, concurrent.futures.Future[None]] | None = None
 
@@ -52,6 +60,7 @@ class Checkpoints:
             self.wait()
         finally:
             self._background.shutdown()
+            logging.getLogger("absl").removeFilter(self._worth_logging)
         self._orbax.close()
 
     @property
@@ -119,6 +128,10 @@ class Checkpoints:
         for name in paths.names(self._folder):
             if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", name) and name != str(self._whole):
                 (self._folder / name).rmtree(missing_ok=True)
+
+    def _worth_logging(self, record: logging.LogRecord) -> bool:
+        """Each of Orbax's threads logs the traceback of a failed write, which would bury the error that we raise."""
+        return not (record.exc_info and "orbax" in record.pathname)
 
     @contextlib.contextmanager
     def _explained(self, step: int) -> Iterator[None]:

@@ -9,14 +9,20 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
+from cegrpo import hosts
 from cegrpo.credit.groups import Start
 from cegrpo.credit.prefixes import Prefix, Response, cut
 from cegrpo.credit.selectors import Selection
 from cegrpo.data.problem import Problem
 from cegrpo.protocol.spans import event_spans
 from cegrpo.rollouts import Rollouts, describe
+from cegrpo.sampling.tokens import Decoding
 from cegrpo.training.rl import rollout_decoding, tied_shares
 from flaxvlm.model import LanguageModel
+
+
+def harvest_decoding(config: ConfigDict) -> Decoding:
+    return dataclasses.replace(rollout_decoding(config), entropy_top_k=config.harvest.entropy_top_k)
 
 
 def harvest(
@@ -26,9 +32,9 @@ def harvest(
     settings, seed = config.harvest, (config.seed, 0)  # RL's steps count from 1.
     rng = np.random.default_rng(seed)
     starts = [Start(pool[index]) for index in rng.permutation(len(pool))[: settings.problems]]
-    decoding = dataclasses.replace(rollout_decoding(config), entropy_top_k=settings.entropy_top_k)
+    decoding = harvest_decoding(config)
     total = len(starts) * settings.responses
-    with tqdm(desc="harvest", total=total, unit="response", mininterval=1) as bar:
+    with tqdm(desc="harvest", total=total // hosts.count(), unit="response", mininterval=1) as bar:
         groups = rollouts.survey(policy, starts, settings.responses, decoding, seed, bar.update)
 
     responses = [

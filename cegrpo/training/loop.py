@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,34 +13,43 @@ import jax
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
+from cegrpo import hosts
+from cegrpo.lease import Lease
 from cegrpo.run_folder import RunFolder
 from cegrpo.training.checkpoints import Checkpoints, abstract
 from cegrpo.training.step import State
+from flaxvlm.layers import fill, trained
 from flaxvlm.model import LanguageModel
 
 Metrics = dict[str, Any]
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The rows and learning rate of each step. Both follow from the step's number, so resuming needs only that."""
 
-    rows: grain.MapDataset
+    rows: Sequence[Any]
+    order: grain.MapDataset
     steps: int
     settings: ConfigDict
+    cost: Callable[[int], float]
 
     @classmethod
-    def of(cls, rows: Sequence[Any], settings: ConfigDict, seed: int) -> "Plan":
-        """`settings` is the config's section for the stage."""
+    def of(
+        cls, rows: Sequence[Any], settings: ConfigDict, seed: int, cost: Callable[[int], float] = lambda row: 1
+    ) -> "Plan":
+        """`settings` is the config's section for the stage. `cost` is the work to expect of a row, by its index."""
         steps = settings.steps
         if steps is None:
             steps = math.ceil(settings.epochs * len(rows) / settings.batch_size)
-        return cls(grain.MapDataset.source(rows).shuffle(seed).repeat(), steps, settings)
+        return cls(rows, grain.MapDataset.range(len(rows)).shuffle(seed).repeat(), steps, settings, cost)
 
-    def batch(self, step: int) -> list[Any]:
-        """Steps count from 1. Each epoch has an order of its own."""
+    def share(self, step: int) -> dict[int, Any]:
+        """This host's rows, by their places in the batch. Steps count from 1. Each epoch has an order of its own."""
         size = self.settings.batch_size
-        return [self.rows[index] for index in range((step - 1) * size, step * size)]
+        batch: list[Any] = [self.order[index] for index in range((step - 1) * size, step * size)]
+        return {place: self.rows[batch[place]] for place in hosts.share([*map(self.cost, batch)])}
 
     def learning_rate(self, step: int) -> float:
         warmup = math.ceil(self.settings.warmup * self.steps)
@@ -51,40 +61,60 @@ class Plan:
 
 
 class Loop:
-    """Iterate over it for the steps that remain, and end each with `record`.
+    """Iterate over it for the steps that remain, and end each with `record`. If it is stopped, it saves the last.
 
     The best weights are those with the highest validation reward, the later on a tie. With no validation they are the
     last.
     """
 
     def __init__(
-        self, folder: RunFolder, stage: str, plan: Plan, validate: Callable[[LanguageModel], Metrics] | None
+        self,
+        folder: RunFolder,
+        stage: str,
+        plan: Plan,
+        validate: Callable[[LanguageModel], Metrics] | None,
+        lease: Lease | None = None,
     ) -> None:
         self.plan = plan
-        self._folder, self._stage, self._validate = folder, stage, validate
+        self._folder, self._stage, self._validate, self._lease = folder, stage, validate, lease or Lease()
         self._seconds: Metrics = {}
+        self._unsaved: tuple[int, State, Metrics | None] | None = None
 
     def __enter__(self) -> "Loop":
         with contextlib.ExitStack() as stack:
             self._latest = stack.enter_context(Checkpoints(self._folder.checkpoints(self._stage, "latest")))
             self._best = stack.enter_context(Checkpoints(self._folder.checkpoints(self._stage, "best")))
-            self._done, steps = self._latest.step or 0, self.plan.steps
-            self._log = stack.enter_context(self._folder.metrics_log(self._stage, after=self._done))
-            self._bar = stack.enter_context(tqdm(desc=self._stage, initial=self._done, total=steps, mininterval=1))
+            self._done = done = self._latest.step or 0
+            hosts.agree((done, self._best.step), "the checkpoints that they see")
+            # The metrics of a step that was saved before its validation could end.
+            self._owed = self._latest.notes().get("unvalidated") if done else None
+            self._logging = stack.enter_context(contextlib.ExitStack())
+            self._log = self._logging.enter_context(self._folder.metrics_log(self._stage, done - bool(self._owed)))
+            bar = tqdm(desc=self._stage, initial=done, total=self.plan.steps, mininterval=1, disable=not hosts.leads())
+            self._bar = stack.enter_context(bar)
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.push(lambda *_: self._stack.__exit__(kind, error, traceback))
+            # Hosts save together, so only if all are here. A lone host also keeps the step whose validation failed.
+            failed_alone = hosts.count() == 1 and self._unsaved and self._unsaved[2]
+            if self._unsaved and (isinstance(error, hosts.Stopped) or failed_alone):
+                self._logging.close()
+                self._save()
 
     def resume(self, state: State) -> State:
         """The latest saved state, or `state` if there is none. Consumes `state`, so that only one is in memory."""
         if not self._done:
             return state
-        like = abstract(state)
-        for array in jax.tree.leaves(state):
+        like = abstract(trained(state))
+        for array in jax.tree.leaves(trained(state)):
             array.delete()
-        return self._latest.restore(like)
+        state = fill(self._latest.restore(like), state)
+        if self._owed:
+            self.record(self._done, state, self._owed)
+        return state
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self._done + 1, self.plan.steps + 1))
@@ -96,32 +126,37 @@ class Loop:
         self._seconds[f"seconds/{phase}"] = time.perf_counter() - start
 
     def record(self, step: int, state: State, metrics: Metrics) -> None:
-        """Logs a step, and validates and saves when it is time. If validation fails, the step is saved first."""
+        """Logs a step, and validates and saves when it is time. The checkpoint comes last, and marks it as done."""
+        self._unsaved = None
+        for guard in (self._lease, self._latest, self._best):
+            guard.check()
+        if metrics.get("non_finite"):
+            log.warning("%s step %d: the gradient is not finite, so the weights stay as they were", self._stage, step)
         settings, last = self.plan.settings, step == self.plan.steps
         metrics = metrics | {"learning_rate": self.plan.learning_rate(step)}
         if last or (self._validate and step % settings.validate_every == 0):
-            try:
-                metrics |= self._keep_if_best(step, state.policy)
-            except BaseException:
-                if not last:  # The last step must be taken again, or the stage could end with no best weights.
-                    self._finish(step, state, metrics, save=True)
-                raise
-        self._finish(step, state, metrics, save=last or step % settings.save_every == 0)
+            self._unsaved = (step, state, metrics | self._seconds)
+            metrics |= self._keep_if_best(step, state.policy)
+        save = last or step % settings.save_every == 0
+        self._log(step, metrics | self._seconds, flush=save)
+        self._seconds, self._unsaved = {}, (step, state, None)
+        self._bar.set_postfix({name: metrics[name] for name in ("loss", "reward") if name in metrics}, refresh=False)
+        self._bar.update(step > self._done)
+        if save:
+            self._save()
 
     def _keep_if_best(self, step: int, policy: LanguageModel) -> Metrics:
         with self.timed("validate"):
             validation = self._validate(policy) if self._validate else {}
         reward, best = validation.get("reward", 0.0), self._best
         if best.step is None or (step > best.step and reward >= best.notes()["reward"]):
-            best.save(step, policy, reward=reward)
+            best.save(step, trained(policy), reward=reward)
         return {f"validation/{name}": value for name, value in validation.items()}
 
-    def _finish(self, step: int, state: State, metrics: Metrics, save: bool) -> None:
-        """The checkpoint comes last, because it marks the step as done."""
-        self._log(step, metrics | self._seconds)
-        self._seconds = {}
-        self._bar.set_postfix({name: metrics[name] for name in ("loss", "reward") if name in metrics}, refresh=False)
-        self._bar.update()
-        if save:
+    def _save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, None
+        if unsaved and unsaved[0] > self._done:
+            step, state, unvalidated = unsaved
+            self._lease.check()
             self._best.wait()
-            self._latest.save(step, state)
+            self._latest.save(step, trained(state), unvalidated=unvalidated)

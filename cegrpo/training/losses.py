@@ -16,7 +16,7 @@ PerToken = Float[Array, "rows length"]
 
 
 def target_logprobs(
-    policy: LanguageModel, batch: Batch, allowed: Bool[Array, " vocab"], temperature: float, remat: bool = False
+    policy: LanguageModel, batch: Batch, allowed: Bool[Array, " vocab"], temperature: float | Array, remat: bool = False
 ) -> PerToken:
     """Each target's log-probability as the sampler defines it, and 0 where there is no weight."""
     hidden, _ = policy(batch.inputs, remat)
@@ -46,7 +46,7 @@ def likelihood_loss(logprobs: PerToken, weights: PerToken) -> Float[Array, ""]:
 
 
 def clipped_loss(
-    logprobs: PerToken, old_logprobs: PerToken, weights: PerToken, low: float, high: float
+    logprobs: PerToken, old_logprobs: PerToken, weights: PerToken, low: float | Array, high: float | Array
 ) -> tuple[Float[Array, ""], Bool[Array, "rows length"]]:
     """Minus the clipped surrogate, and where the clip binds. A weight is an advantage over a positive normalizer."""
     ratio = jnp.exp(jnp.where(weights != 0, logprobs - old_logprobs, 0))  # Masked first: 0 * inf would be NaN.

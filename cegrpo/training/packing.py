@@ -6,12 +6,13 @@ with its own copy of the token before it.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from cegrpo import hosts
 from cegrpo.rows import empty_row, stack, write_trunk
 from cegrpo.trees import Branch, Tree, Trunk
 from flaxvlm.model import Inputs
@@ -31,21 +32,36 @@ class Batch(NamedTuple):
 class Shape:
     """One compiled shape of a micro-batch."""
 
-    rows: int
+    rows: int  # On each host.
     length: int
     image_tokens: int  # In a row.
 
 
 def pack(trees: Sequence[Tree], shapes: Sequence[Shape]) -> Iterator[Batch]:
-    """Micro-batches that hold all of `trees`, in whichever one of `shapes` needs the fewest places."""
-    path = max(len(tree.trunk) - 1 + _depth(tree.branches) for tree in trees)
-    image = max(len(tree.trunk.image_at) for tree in trees)
-    plans = [(shape, _plan(trees, shape)) for shape in shapes if shape.length >= path and shape.image_tokens >= image]
-    if not plans:
+    """Micro-batches that hold all of this host's `trees`. Every host gets as many, of one shape, if only of padding."""
+    own = plans(trees, shapes)
+    like = [dataclasses.replace(tree.trunk, features=tree.trunk.features[:0]) for tree in trees[:1]]
+    everyone = hosts.gather(({shape: len(rows) for shape, rows in own.items()}, like), "choosing the rows' length")
+    shape, count = fewest_places([needs for needs, _ in everyone])
+    rows, like = own[shape] + [[]] * (count - len(own[shape])), [trunk for _, trunks in everyone for trunk in trunks]
+    for start in range(0, count, shape.rows):
+        yield stack([_fill(row, shape, like[0]) for row in rows[start : start + shape.rows]])
+
+
+def plans(trees: Sequence[Tree], shapes: Sequence[Shape]) -> dict[Shape, list[list[Tree]]]:
+    """The rows of `trees` in each shape that can hold them."""
+    path = max((len(tree.trunk) - 1 + _depth(tree.branches) for tree in trees), default=0)
+    image = max((len(tree.trunk.image_at) for tree in trees), default=0)
+    found = {shape: _plan(trees, shape) for shape in shapes if shape.length >= path and shape.image_tokens >= image}
+    if not found:
         raise ValueError(f"No row holds a sequence of {path} tokens and an image of {image}: the rows are {shapes}")
-    shape, rows = min(plans, key=lambda plan: (len(plan[1]) * plan[0].length, plan[0].length))
-    for start in range(0, len(rows), shape.rows):
-        yield stack([_fill(row, shape, trees[0].trunk) for row in rows[start : start + shape.rows]])
+    return found
+
+
+def fewest_places(needs: Sequence[Mapping[Shape, int]]) -> tuple[Shape, int]:
+    """From the rows that each host needs in each shape, the cheapest shape that suits all, and its rows on each."""
+    counts = {shape: max(host[shape] for host in needs) for shape in needs[0] if all(shape in host for host in needs)}
+    return min(counts.items(), key=lambda item: (item[1] * item[0].length, item[0].length))
 
 
 def places(tree: Tree) -> int:

@@ -23,7 +23,7 @@ def train(
     rl, decoding = config.rl, rollout_decoding(config)
     objective = Objective(rl.temperature, (rl.clip_low, rl.clip_high))
     for step in loop:
-        starts, seed = loop.plan.batch(step), (config.seed, step)
+        starts, seed = loop.plan.share(step), (config.seed, step)
         with loop.timed("sample"):
             sampled = rollouts.sample(state.policy, starts, rl.group_size, decoding, seed)
         with loop.timed("score"):
@@ -35,7 +35,7 @@ def train(
             state, metrics = trainer.step(state, trees, objective, loop.plan.learning_rate(step), rl.updates_per_batch)
 
         folder.save_trees(step, _readable(groups, rollouts.tokenizer, rl.tie_tolerance, rl.saved_trees))
-        metrics |= describe(groups) | tied_shares(groups, rl.tie_tolerance) | {"skipped": len(starts) - len(groups)}
+        metrics |= describe(groups) | tied_shares(groups, rl.tie_tolerance) | {"skipped": rl.batch_size - len(groups)}
         loop.record(step, state, metrics)
 
 

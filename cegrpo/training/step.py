@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
+from cegrpo import hosts
 from cegrpo.training.losses import PerToken, clipped_loss, likelihood_loss, target_logprobs
 from cegrpo.training.packing import Batch, Shape, pack, places
 from cegrpo.trees import Tree
-from flaxvlm.layers import cast, map_weights
-from flaxvlm.model import LanguageModel
-from flaxvlm.sharding import constrain, partition, shard_count
+from flaxvlm.layers import cast, fill, is_matrix, map_weights, trained
+from flaxvlm.model import AnyArray, LanguageModel
+from flaxvlm.sharding import by_rows, constrain, host_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,22 @@ class Objective:
 
     temperature: float = 1.0
     clip: tuple[float, float] | None = None
+
+    def terms(self, first: bool) -> "Terms":
+        return Terms(*np.float32([self.temperature, *(self.clip or (1, 1))]), np.bool_(first))
+
+
+class Terms(NamedTuple):
+    """An objective as arrays, so that SFT and RL share one program.
+
+    In a batch's `first` update the old policy is the current one. The ratio is then 1, and the surrogate's gradient
+    is that of the weighted likelihood.
+    """
+
+    temperature: AnyArray
+    clip_low: AnyArray
+    clip_high: AnyArray
+    first: AnyArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +56,7 @@ class AdamW:
 
 
 class State(NamedTuple):
-    """The master weights and Adam's moments, all float32. The frozen tower has no part in it."""
+    """The weights and Adam's moments. What trains is float32, and what is frozen has no moments."""
 
     policy: LanguageModel
     adam: optax.ScaleByAdamState
@@ -48,7 +65,8 @@ class State(NamedTuple):
 class Totals(NamedTuple):
     """Over the tokens with a weight. The gap is between the sampler's log-probabilities and the trainer's."""
 
-    loss: Array
+    loss: Array  # Of the surrogate.
+    likelihood_loss: Array
     tokens: Array
     clipped: Array
     gap: Array
@@ -77,35 +95,43 @@ class Trainer:
     def start(self, policy: LanguageModel) -> State:
         """A state that owns `policy`, whose arrays the first step consumes."""
         with jax.set_mesh(self.mesh):
-            return _start(policy)
+            weights, adam = start(trained(policy))
+        return State(fill(weights, policy), adam)
 
     def step(
         self, state: State, trees: Sequence[Tree], objective: Objective, learning_rate: float, updates: int = 1
     ) -> tuple[State, dict[str, float]]:
         """Takes `updates` optimizer steps on `trees`, or none if there are no trees. Consumes `state`.
 
-        The metrics are the first update's, but for the share of clipped tokens, which is the last one's.
+        All hosts call this together, and each packs the trees whose trunks it holds. The metrics are the first
+        update's, but for the share of clipped tokens, which is the last one's.
         """
-        if not trees:
-            return state, {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
+        trees = [tree for tree in trees if tree.trunk]
+        real = sum(hosts.gather(sum(map(places, trees)), "counting the tokens to train on"))
+        if not real:
+            return state, {"loss": 0.0, "grad_norm": 0.0, "updates": 0, "non_finite": 0}
         batches = list(pack(trees, self.shapes))
         old_logprobs, history = None, []
-        for _ in range(updates):
-            gradients, totals, logprobs = self.gradients(state.policy, batches, objective, old_logprobs)
-            old_logprobs = old_logprobs or logprobs
-            with jax.set_mesh(self.mesh):
-                state, norms = _update(state, gradients, learning_rate, self.optimizer)
-            history.append((totals, norms))
-            del gradients  # Before the next update's are made.
-        history = jax.device_get(history)
+        with hosts.together("the update"):
+            for _ in range(updates):
+                gradients, totals, logprobs = self.gradients(state.policy, batches, objective, old_logprobs)
+                old_logprobs = old_logprobs or logprobs
+                with jax.set_mesh(self.mesh):
+                    new, norms = update(trained(state), gradients, np.float32(learning_rate), self.optimizer)
+                state = fill(new, state)
+                history.append((totals, norms))
+                del gradients  # Before the next update's are made.
+            history = jax.device_get(history)
         (first, (grad_norm, update_norm)), (last, _) = history[0], history[-1]
+        taken = sum(np.isfinite(norms[0]) for _, norms in history)
         metrics = {
-            "loss": first.loss,
+            "loss": first.loss if objective.clip else first.likelihood_loss,
             "grad_norm": grad_norm,
             "update_norm": update_norm,
-            "updates": sum(np.isfinite(norms[0]) for _, norms in history),
+            "updates": taken,
+            "non_finite": updates - taken,
             "tokens/trained": first.tokens,
-            "tokens/real_share": sum(map(places, trees)) / sum(batch.at.size for batch in batches),
+            "tokens/real_share": real / sum(batch.at.size for batch in batches) / hosts.count(),
         }
         if objective.clip:
             tokens = max(first.tokens, 1)
@@ -124,15 +150,13 @@ class Trainer:
 
         Without `old_logprobs` the old policy is the current one, and needs no pass of its own.
         """
-        logprobs = []
+        logprobs, terms = [], objective.terms(first=not old_logprobs)
         with jax.set_mesh(self.mesh):
-            sums = _no_sums(policy)
-            for index, batch in enumerate(batches):
-                rows = NamedSharding(self.mesh, partition(self.mesh, batch.at.shape, ("batch",)))
-                old = old_logprobs[index] if old_logprobs else None
-                sums, new = _accumulate(
-                    sums, policy, jax.device_put(batch, rows), old, self.allowed, objective, self.dtype, self.remat
-                )
+            sums = no_sums(trained(policy))
+            for index, own_rows in enumerate(batches):
+                batch: Any = jax.make_array_from_process_local_data(by_rows(self.mesh), own_rows)
+                old = old_logprobs[index] if old_logprobs else batch.sampled_logprobs  # Unread in a first update.
+                sums, new = accumulate(sums, policy, batch, old, self.allowed, terms, self.dtype, self.remat)
                 logprobs.append(new)
         return sums[0], sums[1], logprobs
 
@@ -141,7 +165,7 @@ def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int,
     """One shape for each length of row. A row has room for the largest image, or for a quarter of its length."""
     return [
         Shape(
-            rows=max(tokens_per_device // length, 1) * shard_count(mesh, "batch"),
+            rows=max(tokens_per_device // length, 1) * len(host_devices(mesh)) // mesh.shape["tensor"],
             length=length,
             image_tokens=min(max(max_image_tokens, length // 4), length),
         )
@@ -156,7 +180,9 @@ def _sharded(weights: LanguageModel) -> LanguageModel:
 
 def _for_compute(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:
     """Leaves the embeddings in float32. Their gradient adds up each use of a token, which stalls in bfloat16."""
-    return map_weights(lambda path, p: p[...] if "embed_tokens" in path else p[...].astype(dtype), policy)
+    return fill(
+        map_weights(lambda path, p: p[...] if "embed_tokens.weight" in path else None, policy), cast(policy, dtype)
+    )
 
 
 def _zeros(policy: LanguageModel) -> LanguageModel:
@@ -164,43 +190,42 @@ def _zeros(policy: LanguageModel) -> LanguageModel:
 
 
 @functools.partial(jax.jit, donate_argnames="policy")
-def _start(policy: LanguageModel) -> State:
+def start(policy: LanguageModel) -> State:
     adam = optax.ScaleByAdamState(jnp.zeros((), jnp.int32), _zeros(policy), _zeros(policy))
     return State(_sharded(cast(policy, jnp.float32)), adam)
 
 
 @jax.jit
-def _no_sums(policy: LanguageModel) -> _Sums:
+def no_sums(policy: LanguageModel) -> _Sums:
     zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-    return _zeros(policy), Totals(loss=zero, tokens=none, clipped=none, gap=zero, gap_max=zero)
+    return _zeros(policy), Totals(loss=zero, likelihood_loss=zero, tokens=none, clipped=none, gap=zero, gap_max=zero)
 
 
-@functools.partial(jax.jit, static_argnames=("objective", "dtype", "remat"), donate_argnames="sums")
-def _accumulate(
+@functools.partial(jax.jit, static_argnames=("dtype", "remat"), donate_argnames="sums")
+def accumulate(
     sums: _Sums,
     policy: LanguageModel,
     batch: Batch,
-    old_logprobs: PerToken | None,
+    old_logprobs: PerToken,
     allowed: Array,
-    objective: Objective,
+    terms: Terms,
     dtype: DTypeLike,
     remat: bool,
 ) -> tuple[_Sums, PerToken]:
     weights = jnp.asarray(batch.weights)
 
-    def loss_of(policy: LanguageModel) -> tuple[Array, tuple[PerToken, Array]]:
-        logprobs = target_logprobs(_for_compute(policy, dtype), batch, allowed, objective.temperature, remat)
-        if objective.clip is None:
-            return likelihood_loss(logprobs, weights), (logprobs, jnp.zeros((), bool))
-        old = jax.lax.stop_gradient(logprobs) if old_logprobs is None else old_logprobs
-        loss, clipped = clipped_loss(logprobs, old, weights, *objective.clip)
+    def loss_of(part: LanguageModel) -> tuple[Array, tuple[PerToken, Array]]:
+        logprobs = target_logprobs(_for_compute(fill(part, policy), dtype), batch, allowed, terms.temperature, remat)
+        old = jnp.where(terms.first, jax.lax.stop_gradient(logprobs), old_logprobs)
+        loss, clipped = clipped_loss(logprobs, old, weights, terms.clip_low, terms.clip_high)
         return loss, (logprobs, clipped)
 
-    (loss, (logprobs, clipped)), gradients = jax.value_and_grad(loss_of, has_aux=True)(policy)
+    (loss, (logprobs, clipped)), gradients = jax.value_and_grad(loss_of, has_aux=True)(trained(policy))
     gap = jnp.where(weights != 0, jnp.abs(logprobs - batch.sampled_logprobs), 0)
     earlier, totals = sums
     totals = Totals(
         loss=totals.loss + loss,
+        likelihood_loss=totals.likelihood_loss + likelihood_loss(logprobs, weights),
         tokens=totals.tokens + (weights != 0).sum(),
         clipped=totals.clipped + clipped.sum(),
         gap=totals.gap + gap.sum(),
@@ -210,14 +235,14 @@ def _accumulate(
 
 
 @functools.partial(jax.jit, static_argnames="optimizer", donate_argnames="state")
-def _update(
-    state: State, gradients: LanguageModel, learning_rate: float, optimizer: AdamW
+def update(
+    state: State, gradients: LanguageModel, learning_rate: Array, optimizer: AdamW
 ) -> tuple[State, tuple[Array, Array]]:
     """The next state, and the norms of the gradient and the update. A non-finite gradient changes nothing."""
     norm = optax.tree.norm(gradients)
     gradients = optax.tree.scale(jnp.minimum(1, optimizer.max_grad_norm / norm), gradients)
     directions, adam = optax.scale_by_adam(optimizer.b1, optimizer.b2, optimizer.epsilon).update(gradients, state.adam)
-    decay = map_weights(lambda _, p: optimizer.weight_decay * (p.ndim - p.stacked > 1) * p[...], state.policy)
+    decay = map_weights(lambda _, p: optimizer.weight_decay * is_matrix(p) * p[...], state.policy)
     updates = optax.tree.scale(-learning_rate, optax.tree.add(directions, decay))
     policy, adam = optax.tree.where(jnp.isfinite(norm), State(optax.apply_updates(state.policy, updates), adam), state)
     state = State(_sharded(policy), adam._replace(mu=_sharded(adam.mu), nu=_sharded(adam.nu)))

@@ -9,10 +9,30 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from flaxvlm import kernels
+from flaxvlm.sharding import partition
+
+FUSED = {"splash": kernels.splash, "cudnn": kernels.cudnn}
 QUERY_BLOCK = 512
 CAUSAL_PARTS = 4
+
+
+def has_bfloat16(device: jax.Device) -> bool:
+    """Whether a device multiplies in bfloat16 itself. CPUs and GPUs before Ampere, such as the T4, do not."""
+    return device.platform == "tpu" or (_is_nvidia(device) and float(device.compute_capability) >= 8)
+
+
+def best_kernel(device: jax.Device, dtype: DTypeLike) -> str:
+    if device.platform == "tpu":
+        return "splash"
+    return "cudnn" if has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16 else "xla"
+
+
+def _is_nvidia(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version
 
 
 def attention(
@@ -21,8 +41,20 @@ def attention(
     v: Float[Array, "batch length kv_heads dim"],
     end: Int[Array, "batch length"],
     begin: Int[Array, "batch length"] | None = None,
+    kernel: str = "xla",
 ) -> Float[Array, "batch length heads dim"]:
     """Grouped-query attention with a float32 softmax, causal unless `begin` is given."""
+    if kernel == "xla":
+        return _blocked(q, k, v, end, begin)
+    fused, mesh = FUSED[kernel], jax.sharding.get_abstract_mesh()
+    if not mesh.empty:  # The compiler cannot split a kernel, so each device is given its own rows and heads.
+        heads, rows = partition(mesh, k.shape, ("batch", None, "heads")), partition(mesh, end.shape, ("batch",))
+        fused = jax.shard_map(fused, in_specs=(heads, heads, heads, rows, rows), out_specs=heads, check_vma=False)
+    return fused(q, k, v, jnp.broadcast_to(jnp.arange(end.shape[1]), end.shape) if begin is None else begin, end)
+
+
+def _blocked(q: Array, k: Array, v: Array, end: Array, begin: Array | None) -> Array:
+    """Plain XLA, for any device."""
     batch, length, heads, dim = q.shape
     group = heads // k.shape[2]
     q = q.reshape(batch, length, -1, group, dim).swapaxes(1, 2).reshape(batch, -1, length * group, dim)

@@ -83,7 +83,9 @@ class Decoder(nnx.Module):
         self.lm_head = None if config.tied else Table(config.vocab_size, config.width, ("vocab", "embed"))
 
     def embed(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
-        return self.embed_tokens.weight[...][ids].astype(self.norm.weight.dtype)
+        table = self.embed_tokens
+        x = table.weight[...][ids]
+        return (x if table.adapter is None else x + table.adapter.rows(ids)).astype(self.norm.weight.dtype)
 
     def __call__(
         self,
@@ -107,6 +109,9 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
         """In float32, whatever the weights' dtype."""
-        head = (self.embed_tokens if self.lm_head is None else self.lm_head).weight[...].astype(hidden.dtype)
-        logits = jnp.einsum("btd,vd->btv", hidden, head, preferred_element_type=jnp.float32)
+        head = self.embed_tokens if self.lm_head is None else self.lm_head
+        matrix = head.weight[...].astype(hidden.dtype)
+        logits = jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
+        if head.adapter is not None:
+            logits = head.adapter.add_to_logits(logits, hidden)
         return constrain(logits, "batch", None, "vocab")

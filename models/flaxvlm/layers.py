@@ -1,8 +1,8 @@
 """Weights and the smallest modules.
 
 A module is built abstract: its weights have shapes and logical axes, but no memory until they are loaded. `stack`
-gives a module a leading layer axis to scan over. Matrices are [out, in], as in Hugging Face files. A module computes
-in the dtype of its weights.
+gives a module a leading layer axis to scan over. Matrices are [out, in], as in Hugging Face files. A model computes
+in the dtype that it was `cast` to.
 """
 
 from collections.abc import Callable
@@ -24,17 +24,45 @@ T = TypeVar("T")
 def weight(shape: tuple[int, ...], axes: Axes, stack: Stack = ()) -> nnx.Param:
     """An abstract weight with one logical axis name, or None, for each dimension."""
     abstract = jax.ShapeDtypeStruct(stack + shape, jnp.float32)
-    return nnx.Param(abstract, axes=(None,) * len(stack) + axes, stacked=bool(stack))
+    return nnx.Param(abstract, axes=(None,) * len(stack) + axes, stacked=bool(stack), frozen=False)
 
 
 def map_weights(function: Callable[[str, nnx.Param], Any], tree: T) -> T:
-    """Replaces each weight's value by `function(dotted path, weight)`."""
+    """Replaces each weight's value by `function(dotted path, weight)`. A value of None is a gap, and stays one."""
 
-    def apply(path: tuple[Any, ...], param: nnx.Param) -> nnx.Param:
-        value = function(jax.tree_util.keystr(path, simple=True, separator="."), param)
-        return jax.tree.map(lambda _: value, param)
+    def apply(path: tuple[Any, ...], node: Any) -> Any:
+        if not _is_weight(node) or node.get_value() is None:
+            return node
+        value = function(jax.tree_util.keystr(path, simple=True, separator="."), node)
+        return jax.tree.map(lambda _: value, node)
 
-    return jax.tree.map_with_path(apply, tree, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return jax.tree.map_with_path(apply, tree, is_leaf=_is_weight)
+
+
+def select(keep: Callable[[nnx.Param], bool], tree: T) -> T:
+    """`tree` with a gap for each weight that is not kept."""
+    return map_weights(lambda _, param: param.get_value() if keep(param) else None, tree)
+
+
+def trained(tree: T) -> T:
+    return select(lambda param: not param.frozen, tree)
+
+
+def fill(part: T, whole: T) -> T:
+    """`part`, with its gaps taken from `whole`."""
+
+    def choose(own: Any, other: Any) -> Any:
+        return other if _is_weight(own) and own.get_value() is None else own
+
+    return jax.tree.map(choose, part, whole, is_leaf=_is_weight)
+
+
+def _is_weight(node: Any) -> bool:
+    return isinstance(node, nnx.Param)
+
+
+def is_matrix(param: nnx.Param) -> bool:
+    return len(param.shape) - param.stacked > 1
 
 
 def sharding_of(param: nnx.Param, mesh: Mesh) -> NamedSharding:
@@ -47,24 +75,40 @@ def shardings(tree: T, mesh: Mesh) -> T:
     return map_weights(lambda _, param: sharding_of(param, mesh), tree)
 
 
+def placed(tree: T, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> T:
+    """The abstract form that `tree` has on a mesh once it is cast."""
+    return map_weights(
+        lambda _, p: jax.ShapeDtypeStruct(p.shape, cast_dtype(p, dtype), sharding=sharding_of(p, mesh)), tree
+    )
+
+
+def cast_dtype(param: nnx.Param, dtype: DTypeLike) -> DTypeLike:
+    """A frozen matrix stays as it is stored, and is converted where it is used, a layer at a time."""
+    return param.dtype if param.frozen and is_matrix(param) else dtype
+
+
 def cast(tree: T, dtype: DTypeLike) -> T:
-    """`tree` with all weights in `dtype`."""
-    return jax.tree.map(lambda array: array.astype(dtype), tree)
+    """`tree`, ready to compute in `dtype`."""
+    return map_weights(lambda _, param: param[...].astype(cast_dtype(param, dtype)), tree)
 
 
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, axes: Axes, stack: Stack = (), bias: bool = False) -> None:
         self.weight = weight((outputs, inputs), axes, stack)
         self.bias = weight((outputs,), axes[:1], stack) if bias else None
+        self.adapter: Any = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...])
+        y = jnp.einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype))
+        if self.adapter is not None:
+            y += self.adapter(x)
         return y if self.bias is None else y + self.bias[...]
 
 
 class Table(nnx.Module):
     def __init__(self, rows: int, width: int, axes: Axes) -> None:
         self.weight = weight((rows, width), axes)
+        self.adapter: Any = nnx.data(None)
 
 
 class RMSNorm(nnx.Module):

@@ -33,6 +33,7 @@ class LanguageModel(nnx.Module):
     def __init__(self, connector: Any, decoder: Decoder) -> None:
         self.connector = connector
         self.decoder = decoder
+        self.kernel = "xla"
 
     def __call__(self, inputs: Inputs, remat: bool = False) -> tuple[Float[Array, "batch length width"], KeysValues]:
         text = self.decoder.embed(inputs.ids)
@@ -50,7 +51,7 @@ class LanguageModel(nnx.Module):
             return x + jnp.where(is_image & (stream == layer + 1), spread(stream), 0)
 
         def attend(layer: Array, q: Array, k: Array, v: Array) -> Array:
-            return attention(q, k, v, inputs.end)
+            return attention(q, k, v, inputs.end, kernel=self.kernel)
 
         return self.decoder(jnp.where(is_image, spread(0), text), inputs.positions, attend, add_stream, remat)
 
@@ -60,10 +61,14 @@ class Model(nnx.Module):
 
     Attributes:
         tower: Maps a batch of padded patches and their counts to features [batch, tokens, *tower.feature_shape],
-            with `tower.patches_per_token` patches to a token.
+            with `tower.patches_per_token` patches to a token. `tower.patch_shapes(rows, length)` describes them.
         language: Everything after the tower.
     """
 
     def __init__(self, tower: Any, language: LanguageModel) -> None:
         self.tower = tower
         self.language = language
+
+    def use_kernel(self, name: str) -> None:
+        """Chooses the attention of every pass over whole sequences: `xla`, or one of `attention.FUSED`."""
+        self.tower.kernel = self.language.kernel = name

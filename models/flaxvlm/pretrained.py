@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 import jax
@@ -21,7 +21,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from flaxvlm import qwen3vl
-from flaxvlm.layers import map_weights, sharding_of
+from flaxvlm.attention import best_kernel
+from flaxvlm.layers import map_weights, placed
 from flaxvlm.model import Model
 from flaxvlm.prompt import Processor
 from flaxvlm.sharding import make_mesh
@@ -32,6 +33,7 @@ SIDE_FILES = ["*.json", "*.jinja", "*.txt"]
 FILE_BYTES = 4 << 30
 
 Source = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 def load(source: Source, mesh: Mesh | None = None, dtype: DTypeLike = jnp.float32) -> Model:
@@ -40,26 +42,44 @@ def load(source: Source, mesh: Mesh | None = None, dtype: DTypeLike = jnp.float3
     Each device's shard is read from the files by itself, so the host never holds the whole model. A tensor that is
     missing, left over or of the wrong shape is a ValueError.
     """
-    family, config = _family(_folder(source, SIDE_FILES))
-    model = family.build(config)  # Refuses an unsupported model before its weights download.
-    folder = _folder(source, [*SIDE_FILES, "*.safetensors"])
     mesh = mesh or make_mesh()
+    model = placed(abstract_model(source), mesh, dtype)  # Refuses an unsupported model before its weights download.
+    model.use_kernel(best_kernel(mesh.devices.flat[0], dtype))
+    return read_weights(source, model)
+
+
+def abstract_model(source: Source) -> Model:
+    """A model's shapes, with no weights."""
+    family, config = _family(_folder(source, SIDE_FILES))
+    return family.build(config)
+
+
+def published_model(hub_id: str) -> Model | None:
+    """The same with no download, if a family knows the sizes of that model."""
+    return next((f.build(config) for f in FAMILIES.values() if (config := f.published_config(hub_id))), None)
+
+
+def read_weights(source: Source, like: T, prefix: str = "") -> T:
+    """Fills in an abstract model, or its part at `prefix`, in the dtypes and shardings that `like` states."""
+    folder = _folder(source, [*SIDE_FILES, "*.safetensors"])
+    family, config = _family(folder)
+    model = family.build(config)
     with _open_tensors(folder) as tensors:
         if model.language.decoder.config.tied:
             _drop_copied_head(folder, family, tensors)
         _check_tensors(folder, tensors, _shapes(family, model))
 
         def read(path: str, param: nnx.Param) -> jax.Array:
-            name = family.tensor_name(path)
+            name, dtype = family.tensor_name(prefix + path), param.dtype
 
             def shard(index: Any) -> np.ndarray:
                 if not param.stacked:
                     return tensors[name][index].astype(dtype)
                 return np.stack([tensors[name.format(i)][index[1:]] for i in range(param.shape[0])]).astype(dtype)
 
-            return jax.make_array_from_callback(param.shape, sharding_of(param, mesh), shard)
+            return jax.make_array_from_callback(param.shape, param.get_value().sharding, shard)
 
-        return map_weights(read, model)
+        return map_weights(read, like)
 
 
 def load_processor(source: Source, max_image_tokens: int | None = None) -> Processor:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 Axes = tuple[str | None, ...]
 
+AXES = ("data", "fsdp", "tensor")
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),
@@ -19,7 +20,10 @@ RULES: dict[str, tuple[str, ...]] = {
 
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """Arranges devices, by default all of them, along (data, fsdp, tensor). One size may be -1, for the rest."""
+    """Arranges devices, by default all of them, along (data, fsdp, tensor). One size may be -1, for the rest.
+
+    A host's devices stand together. So the tensor axis stays within a host, and a host holds whole rows of a batch.
+    """
     devices = jax.devices() if devices is None else devices
     try:
         shape = np.empty(len(devices)).reshape(data, fsdp, tensor).shape
@@ -27,7 +31,22 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence[
         raise ValueError(
             f"A mesh of data={data}, fsdp={fsdp}, tensor={tensor} does not fit {len(devices)} device(s)"
         ) from None
-    return jax.make_mesh(shape, ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=devices)
+    hosts = len({device.process_index for device in devices})
+    if hosts == 1:
+        return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
+    if len(devices) // hosts % shape[2]:
+        raise ValueError(f"A mesh's tensor={shape[2]} must divide the {len(devices) // hosts} device(s) of a host")
+    return mesh_of(sorted(devices, key=lambda device: (device.process_index, device.id)), shape)
+
+
+def mesh_of(devices: Sequence[jax.Device], shape: Sequence[int]) -> Mesh:
+    """A mesh that keeps the devices' order. One program can span only meshes that share it."""
+    return Mesh(np.array(devices).reshape(shape), AXES, (AxisType.Auto,) * 3)
+
+
+def host_devices(mesh: Mesh) -> list[jax.Device]:
+    """This host's devices, in the mesh's order."""
+    return [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
@@ -43,6 +62,11 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Pa
             for size, axis in zip(shape, axes, strict=False)
         )
     )
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    """Where a batch belongs."""
+    return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

@@ -7,9 +7,10 @@ from flaxvlm.decoder import Decoder
 from flaxvlm.model import LanguageModel, Model
 from flaxvlm.qwen3vl.config import decoder_config, vision_config
 from flaxvlm.qwen3vl.processing import Processor
+from flaxvlm.qwen3vl.sizes import published_config
 from flaxvlm.qwen3vl.vision import Connector, Tower
 
-__all__ = ["Processor", "build", "tensor_name"]
+__all__ = ["Processor", "build", "published_config", "tensor_name"]
 
 # From the start of a weight's path to the start of its tensor's name. The first match counts; {} is the layer.
 _NAMES = {

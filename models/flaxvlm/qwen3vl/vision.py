@@ -1,6 +1,8 @@
 """Qwen3-VL's vision tower, and the mergers that connect it to the decoder."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +50,9 @@ class Block(nnx.Module):
         self.linear_fc2 = Linear(c.mlp_width, c.width, ("embed", "mlp"), stack, bias=True)
         self.heads = c.heads
 
-    def __call__(self, x: Float[Array, "batch patches width"], rotate: Rotation, begin: Array, end: Array) -> Array:
+    def __call__(self, x: Float[Array, "batch patches width"], rotate: Rotation, attend: Callable[..., Array]) -> Array:
         q, k, v = jnp.unstack(self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
-        x += self.proj(attention(rotate(q), rotate(k), v, end, begin).reshape(x.shape))
+        x += self.proj(attend(rotate(q), rotate(k), v).reshape(x.shape))
         return x + self.linear_fc2(jax.nn.gelu(self.linear_fc1(self.norm2(x)), approximate=True))
 
 
@@ -64,6 +66,13 @@ class Tower(nnx.Module):
         self.patch_embed = PatchEmbed(config)
         self.pos_embed = Table(config.table_side**2, config.width, (None, "embed"))
         self.blocks = Block(config)
+        self.kernel = "xla"
+
+    def patch_shapes(self, rows: int, length: int) -> Patches:
+        """The abstract input of a batch."""
+        columns = ((3 * self.config.frames * self.config.patch_size**2, "f4"), (2, "i4"), (4, "i4"), (4, "f4"))
+        shapes: list[Any] = [jax.ShapeDtypeStruct((rows, length, width), dtype) for width, dtype in columns]
+        return Patches(*shapes)
 
     def __call__(self, patches: Patches, counts: Int[Array, " batch"]) -> Float[Array, "batch tokens streams width"]:
         values, positions, table_rows, table_weights = map(jnp.asarray, patches)
@@ -73,11 +82,12 @@ class Tower(nnx.Module):
         index = jnp.arange(x.shape[1])
         real = index < counts[:, None]
         begin, end = jnp.where(real, 0, index), jnp.where(real, counts[:, None], index + 1)
+        attend = functools.partial(attention, end=end, begin=begin, kernel=self.kernel)
         tapped = jnp.array([self.config.depth - 1, *self.config.deepstack_blocks])
 
         def step(carry: tuple[Array, Array], scanned: tuple[Block, Array]) -> tuple[tuple[Array, Array], None]:
             (x, taps), (block, number) = carry, scanned
-            x = constrain(block(x, rotate, begin, end), "batch")
+            x = constrain(block(x, rotate, attend), "batch")
             tokens = x.reshape(*taps.shape[:2], 1, -1)
             return (x, jnp.where((tapped == number)[:, None], tokens, taps)), None
 

@@ -1,0 +1,67 @@
+"""What a program sets before JAX starts: the allocator, the compilation cache, and its place among several hosts."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+
+from cegrpo import hosts
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_CACHE_BYTES = 20 << 30
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse large buffers.
+
+    By default it returns each to the kernel, and XLA then spends up to half of every step on page faults.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 1 << 30), (_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def set_environment() -> None:
+    """Defaults that the user's own variables override."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that PyTorch is missing.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cegrpo", "jax")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
+    if not _has_tpu():  # libtpu, if it is installed for `cegrpo fit`, would look for the cloud's metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+def join_hosts(timeout: float) -> None:
+    """Joins the other hosts of a TPU slice, or those that JAX_COORDINATOR_ADDRESS names. Otherwise does nothing."""
+    import jax
+    from jax._src.distributed import global_state  # JAX has no public way to its key-value store.
+
+    settings = cluster_settings(os.environ, _has_tpu())
+    if settings is not None and not jax.distributed.is_initialized():
+        jax.distributed.initialize(**settings, initialization_timeout=max(int(timeout), 300))
+    if jax.process_count() > 1 and global_state.client is None:
+        raise ValueError("This slice has several hosts: set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES, JAX_PROCESS_ID")
+    hosts.connect(jax.process_index(), jax.process_count(), global_state.client, timeout)
+
+
+def cluster_settings(environment: Mapping[str, str], has_tpu: bool) -> dict | None:
+    """The arguments of `jax.distributed.initialize`, which finds out what they leave open. None for a lone host."""
+    if environment.get("JAX_COORDINATOR_ADDRESS"):
+        if "JAX_NUM_PROCESSES" not in environment or "JAX_PROCESS_ID" not in environment:
+            return {}  # Slurm or MPI.
+        count, index = int(environment["JAX_NUM_PROCESSES"]), int(environment["JAX_PROCESS_ID"])
+        return {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
+    if not has_tpu or environment.get("JAX_PLATFORMS") == "cpu":
+        return None
+    if "TPU_WORKER_HOSTNAMES" in environment:  # GKE, Colab and Kaggle.
+        return {} if "," in environment["TPU_WORKER_HOSTNAMES"] or "MEGASCALE_NUM_SLICES" in environment else None
+    return None if "TPU_SKIP_MDS_QUERY" in environment else {}
+
+
+def _has_tpu() -> bool:
+    """Whether a device file of the TPU's drivers is there, and a device of Google's on the bus."""
+    files = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
+    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+    return bool(files) and any(vendor.read_text().strip() == "0x1ae0" for vendor in vendors)

@@ -1,0 +1,51 @@
+"""Fused attention on accelerators, under the mask of `flaxvlm.attention`. Each kernel sees one device's arrays."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+SPLASH_BLOCK = 512
+_LANES = 128  # Splash's blocks are multiples of this.
+
+Heads = Float[Array, "batch length heads dim"]
+PerKey = Int[Array, "batch length"]
+
+
+def visible(begin: Int[Array, "... length"], end: Int[Array, "... length"]) -> Bool[Array, "... queries keys"]:
+    query = jnp.arange(end.shape[-1])[:, None]
+    return (begin[..., None, :] <= query) & (query < end[..., None, :])
+
+
+def splash(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
+    """The TPU's kernel, which skips each block that the mask leaves empty. Other devices interpret it, slowly."""
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    length = q.shape[1]
+    padding = jnp.arange(length, length + -length % _LANES)
+    size = math.gcd(length + len(padding), SPLASH_BLOCK)
+    names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
+    sizes: dict[str, Any] = dict.fromkeys(names, size)
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    interpret = (device.platform if device else jax.default_backend()) != "tpu"
+
+    def attend(row: tuple[Array, ...]) -> Array:
+        *heads, begin, end = row
+        mask = visible(jnp.append(begin, padding), jnp.append(end, padding + 1))
+        kernel = splash_attention.make_splash_mha_single_device(
+            mask[None], block_sizes=splash_attention.BlockSizes(**sizes), interpret=interpret
+        )
+        # JAX 0.12's builder turns this flag into an array, on which its kernel cannot branch.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        out: Any = kernel(*(jnp.pad(x.swapaxes(0, 1), ((0, 0), (0, len(padding)), (0, 0))) for x in heads))
+        return out[:, :length].swapaxes(0, 1)
+
+    scaled = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)  # Splash does not scale.
+    return jax.vmap(attend)((scaled, k, v, begin, end))
+
+
+def cudnn(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
+    """The GPU's kernel, from Ampere on and in half precision. It reads the mask whole, and skips nothing."""
+    return jax.nn.dot_product_attention(q, k, v, mask=visible(begin, end)[:, None], implementation="cudnn")

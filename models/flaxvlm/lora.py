@@ -1,0 +1,92 @@
+"""Low-rank adapters on a frozen bfloat16 model.
+
+Adapters stay apart from the base until export. Added to a bfloat16 matrix, most of a small update would round away.
+"""
+
+import zlib
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from flaxvlm.layers import Linear, Table, map_weights, trained, weight
+
+T = TypeVar("T")
+
+
+class LowRank(nnx.Module):
+    """Adds `scale * up @ down` to a matrix."""
+
+    def __init__(self, matrix: nnx.Param, rank: int, scale: float) -> None:
+        *stack, outputs, inputs = matrix.shape
+        self.down = weight((rank, inputs), (None, matrix.axes[-1]), tuple(stack))
+        self.up = weight((outputs, rank), (matrix.axes[-2], None), tuple(stack))
+        self.scale = scale
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        return jnp.einsum("...r,or->...o", jnp.einsum("...i,ri->...r", x, self.down[...]) * self.scale, self.up[...])
+
+    def add_to(self, matrix: np.ndarray) -> None:
+        matrix += self.scale * np.asarray(self.up[...], np.float32) @ np.asarray(self.down[...], np.float32)
+
+
+class TokenRows(nnx.Module):
+    """Adds a trained row to a table's row for each of a few tokens."""
+
+    def __init__(self, table: nnx.Param, ids: tuple[int, ...]) -> None:
+        self.change = weight((len(ids), table.shape[1]), (None, None))
+        self.ids = ids
+
+    def rows(self, ids: Int[Array, "..."]) -> Float[Array, "... width"]:
+        chosen = (ids[..., None] == np.array(self.ids))[..., None]
+        return jnp.where(chosen, self.change[...].astype(jnp.float32), 0).sum(-2)
+
+    def add_to_logits(self, logits: Float[Array, "... vocab"], hidden: Float[Array, "... width"]) -> Array:
+        more = jnp.einsum("...d,nd->...n", hidden, self.change[...], preferred_element_type=jnp.float32)
+        for index, token in enumerate(self.ids):  # Unlike a scatter, this fuses, and needs no shard but its own.
+            logits += jnp.where(jnp.arange(logits.shape[-1]) == token, more[..., index, None], 0)
+        return logits
+
+    def add_to(self, matrix: np.ndarray) -> None:
+        matrix[list(self.ids)] += np.asarray(self.change[...], np.float32)
+
+
+def adapted(abstract: T, rank: int, alpha: float, token_ids: tuple[int, ...] = ()) -> T:
+    """An abstract model frozen in bfloat16, with an adapter on each linear layer and on the rows of `token_ids`."""
+    model = map_weights(lambda _, param: jax.ShapeDtypeStruct(param.shape, jnp.bfloat16), abstract)
+    for _, node in list(nnx.iter_graph(model)):
+        if isinstance(node, nnx.Param):
+            node.set_metadata(frozen=True)
+        elif isinstance(node, Linear):
+            node.adapter = LowRank(node.weight, rank, alpha / rank)
+        elif isinstance(node, Table) and token_ids:
+            node.adapter = TokenRows(node.weight, token_ids)
+    return model
+
+
+def initial_adapters(like: T, seed: int) -> T:
+    """The trained part of an abstract model, with values that change nothing yet."""
+
+    def initial(path: str, param: nnx.Param) -> jax.Array:
+        bound = param.shape[-1] ** -0.5 * path.endswith("down")
+        values = np.random.default_rng([seed, zlib.crc32(path.encode())]).uniform(-bound, bound, param.shape)
+        return jax.make_array_from_callback(
+            param.shape, param.get_value().sharding, values.astype(param.dtype).__getitem__
+        )
+
+    return map_weights(initial, trained(like))
+
+
+def merged(model: T) -> T:
+    """The same function with no adapters, in float32 on the host."""
+    whole: Any = map_weights(lambda _, param: np.array(param[...], np.float32), model)
+    for _, node in list(nnx.iter_graph(whole)):
+        if isinstance(node, nnx.Param):
+            node.set_metadata(frozen=False)
+        elif isinstance(node, Linear | Table) and node.adapter is not None:
+            node.adapter.add_to(node.weight.get_value())
+            node.adapter = nnx.data(None)
+    return whole
