@@ -118,6 +118,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         return args
     if len(command) < 2 or command[0] != "cegrpo":
         parser.error("end with the command to run, such as: -- cegrpo run --config=paper --workdir=gs://BUCKET/run")
+    if "--dry-run" in command:
+        parser.error("--dry-run goes before --")
     for flag, following in zip(command, [*command[1:], ""]):  # noqa: B905 (3.9 has no `strict`)
         key, equals, value = flag.partition("=")
         if key == "--workdir" and not (value if equals else following).startswith(("gs://", "/")):

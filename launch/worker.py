@@ -12,7 +12,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tarfile
@@ -122,7 +121,7 @@ def report() -> dict[str, object]:
     job = json.loads((_JOB / "job.json").read_text()) if (_JOB / "job.json").exists() else {}
     running = _running()  # Read before the status, which is written before the lock is let go.
     stopped = (_JOB / "stopped").exists()
-    return {"host": socket.gethostname(), **job, "running": running, "status": _number("status"), "stopped": stopped}
+    return {"host": os.uname().nodename, **job, "running": running, "status": _number("status"), "stopped": stopped}
 
 
 def _running() -> bool:
@@ -167,7 +166,7 @@ def main(argv: list[str]) -> None:
     try:
         actions[args.action]()
     except (ValueError, OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"{socket.gethostname()}: {error}")
+        sys.exit(f"{os.uname().nodename}: {error}")
 
 
 if __name__ == "__main__":

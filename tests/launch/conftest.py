@@ -27,16 +27,24 @@ SCRIPTS = {
         [ -f requirements.txt ] && [ ! -f "$CLOUD/broken" ] && echo "$@" >"$HOME/installed"
     """,
     "python": f'PYTHONPATH="$CLOUD" exec {PYTHON} "$@"',
-    # The nth start on a worker runs the nth line of the plan.
+    # The nth start on a worker runs the nth line of the plan, once every worker has got that far.
     "cegrpo": """
-        save() { echo saved; exit 143; }
-        train() { trap save TERM; : >"$HOME/training"; while [ ! -f "$CLOUD/finish" ]; do sleep 0.05; done; }
+        trap 'signalled=1' TERM
+        count() { sed -n '$=' "$CLOUD/starts$1" 2>/dev/null; }
+        train() {
+            : >"$HOME/training"
+            until [ -f "$CLOUD/finish" ]; do
+                [ "$signalled" ] && [ "$1" != deaf ] && echo saved && exit 143
+                sleep 0.1
+            done
+        }
         worker=${HOME##*/}
         printf '%s\\0' "$@" >"$HOME/arguments"
         printf %s "$SECRET" >"$HOME/secret"
         echo $$ >>"$CLOUD/starts$worker"
         echo "hello from $worker"
-        eval "$(sed -n "$(sed -n '$=' "$CLOUD/starts$worker")p" "$CLOUD/plan")"
+        until [ ! -d "$HOME/../1" ] || [ "$(count 0)" = "$(count 1)" ] || [ -f "$CLOUD/finish" ]; do sleep 0.05; done
+        eval "$(sed -n "$(count $worker)p" "$CLOUD/plan")"
     """,
 }
 
@@ -111,8 +119,17 @@ def cloud(tmp_path, monkeypatch):
 
 @pytest.fixture
 def installed(cloud):
-    assert cloud.tpu("create", "pod", "--topology=v6e-64") == 0
-    assert cloud.tpu("install", "pod") == 0
+    """An active slice as `install` leaves it, made directly because that is quicker."""
+    request = {"names": ["pod"], "node_id": "pod", "accelerator_type": "v6e-64"}
+    (cloud.folder / "request.json").write_text(json.dumps(request))
+    (cloud.folder / "states").write_text("ACTIVE")
+    for copy in cloud.copies:
+        copy.mkdir(parents=True)
+        (copy.parent / "venv" / "bin").mkdir(parents=True)
+        (copy.parent / "installed").touch()
+        shutil.copy(LAUNCH / "worker.py", copy.parent)
+        for program in ("python", "cegrpo"):
+            shutil.copy(cloud.folder / program, copy.parent / "venv" / "bin")
     return cloud
 
 
@@ -130,5 +147,5 @@ def awkward():
         "∠ABC = 30°\u2028 📐",
         "",
         "--",
-        "--dry-run",
+        "--help",
     ]

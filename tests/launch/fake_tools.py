@@ -37,7 +37,7 @@ def queued_resources(verb, argv):
         if REQUEST.exists():
             sys.exit("ERROR: ALREADY_EXISTS")
         REQUEST.write_text(json.dumps(vars(args)))
-        STATES.write_text(os.environ.get("QUEUE", "WAITING_FOR_RESOURCES\nACTIVE"))
+        STATES.write_text(os.environ.get("QUEUE", "ACTIVE"))
         for home in HOMES:
             home.mkdir(parents=True)
     elif verb == "delete":

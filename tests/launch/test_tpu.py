@@ -34,7 +34,8 @@ def test_a_topology_gets_the_clouds_name_and_runtime(cloud, capsys, topology, ac
     assert f" --accelerator-type={accelerator} --runtime-version={runtime} " in capsys.readouterr().out
 
 
-def test_create_waits_until_active_and_keeps_what_exists(cloud, capfd):
+def test_create_waits_until_active_and_keeps_what_exists(cloud, monkeypatch, capfd):
+    monkeypatch.setenv("QUEUE", "WAITING_FOR_RESOURCES\nPROVISIONING\nACTIVE")
     flags = ("--spot", "--zone=us-east5-b", "--project=p", "--service-account=a@b", "--create-flag=--reserved")
     assert cloud.tpu("create", "pod", "--topology=v5e-16", *flags) == 0
     assert (cloud.folder / "states").read_text() == "ACTIVE"
@@ -56,12 +57,12 @@ def test_a_refused_request_says_why(cloud, monkeypatch, capsys):
     assert "pod is FAILED. no capacity" in capsys.readouterr().err
 
 
-def test_install_mirrors_the_checkout_and_data_and_keeps_outputs(cloud, tmp_path):
+def test_install_mirrors_the_checkout_and_data_and_keeps_outputs(installed, tmp_path):
+    cloud = installed
     write(cloud.checkout, "old.py", "cegrpo/data/a b.py", ".env", "runs/x", "data/x", "env/pyvenv.cfg", "__pycache__/x")
     write(tmp_path, "my data/old.jsonl", "elsewhere/a.png")
     (tmp_path / "my data" / "images").symlink_to(tmp_path / "elsewhere")
     code = {"requirements.txt", "launch/worker.py", "cegrpo/data/a b.py"}
-    cloud.tpu("create", "pod", "--topology=v6e-64")
     assert cloud.tpu("install", "pod", f"--data={tmp_path / 'my data'}") == 0
     for home, copy in zip(cloud.homes, cloud.copies, strict=True):
         assert names(copy) == code | {"old.py", "data/old.jsonl", "data/images/a.png"}
@@ -72,6 +73,12 @@ def test_install_mirrors_the_checkout_and_data_and_keeps_outputs(cloud, tmp_path
     assert cloud.tpu("install", "pod", "--data=gs://b/my data/") == 0
     assert names(cloud.copies[0]) == code | {"exported/model", "data/sft.jsonl", "data/images/a.png"}
     assert (cloud.copies[1] / "data" / "sft.jsonl").read_text() == "rows"
+
+
+def test_nothing_starts_on_a_half_made_install(installed, capfd):
+    (installed.folder / "broken").touch()
+    assert installed.tpu("install", "pod") == installed.tpu("start", "pod", *RUN) == 1
+    assert "run `install` first" in capfd.readouterr().err
 
 
 def test_a_command_starts_detached_and_once_with_its_words_and_secret(installed, awkward, monkeypatch, capfd):
@@ -100,7 +107,7 @@ def test_a_command_starts_detached_and_once_with_its_words_and_secret(installed,
 
 def test_stop_spares_a_stranger_with_an_old_pid_and_kills_only_when_told(installed, monkeypatch, capfd):
     cloud = installed
-    cloud.plan("[ $worker = 0 ] || save() { :; }; train")
+    cloud.plan("[ $worker = 0 ] && train; train deaf")
     monkeypatch.setattr("slices.SAVE_SECONDS", 0.1)
     cloud.tpu("start", "pod", *RUN)
     cloud.wait_for_training()
@@ -160,6 +167,7 @@ def test_a_dry_runs_commands_work_when_pasted(installed, awkward):
         ("start pod cegrpo run", "goes after --"),
         ("start pod -- cegrpo run --workdir=runs/x", "must outlast"),
         ("start pod -- cegrpo run --workdir runs/x", "must outlast"),
+        ("run pod --topology=v6e-64 -- cegrpo run --dry-run", "goes before --"),
         ("logs pod '--worker=0;x'", "neither a worker's number"),
     ],
 )

@@ -9,12 +9,13 @@ COMMAND = ("--", "cegrpo", "run", "--workdir=gs://b/run")
 RUN = ("run", "pod", "--topology=v6e-64")
 
 
-def test_a_preempted_run_gets_a_new_slice_with_the_same_code_data_and_secret(cloud, tmp_path, monkeypatch):
+def test_a_preempted_run_gets_a_new_slice_with_the_same_code_data_and_secret(cloud, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "sft.jsonl").write_text("rows")
     # The checkout is edited during the first attempt. The second succeeds only with what the first had.
     cloud.plan(
-        f'echo edit >"{cloud.checkout}/requirements.txt"; printf "SUSPENDING\\nSUSPENDED" >"$CLOUD/states"; exit 143',
+        f'[ $worker = 0 ] && exit; echo edit >"{cloud.checkout}/requirements.txt"; '
+        'printf "SUSPENDING\\nSUSPENDING\\nSUSPENDED" >"$CLOUD/states"; exit 143',
         '[ -s data/sft.jsonl ] && [ ! -s requirements.txt ] && [ "$SECRET" = x ]',
     )
     flags = ("--spot", "--retries=0", "--delete", f"--data={tmp_path / 'data'}", "--env=SECRET=x")
@@ -24,6 +25,7 @@ def test_a_preempted_run_gets_a_new_slice_with_the_same_code_data_and_secret(clo
     assert cloud.request() is None
 
 
+@pytest.mark.slow
 def test_a_lost_peer_is_retried_and_an_error_is_not(cloud, capfd):
     cloud.plan("[ $worker = 0 ] && exit 75; train", "[ $worker = 0 ] && exit 134; echo bad config; exit 2", "exit 0")
     assert cloud.tpu(*RUN, *COMMAND) == 2
@@ -34,6 +36,7 @@ def test_a_lost_peer_is_retried_and_an_error_is_not(cloud, capfd):
     assert len(cloud.calls("create")) == 1
 
 
+@pytest.mark.slow
 def test_run_joins_its_running_command_and_ends_when_the_user_stops_it(installed, monkeypatch, capsys):
     cloud = installed
     cloud.plan("train")
@@ -47,12 +50,11 @@ def test_run_joins_its_running_command_and_ends_when_the_user_stops_it(installed
     assert cloud.request()
 
 
-def test_a_broken_install_is_not_repeated_for_long(cloud, capfd):
-    (cloud.folder / "broken").touch()
+def test_a_refused_request_is_not_repeated(cloud, monkeypatch, capsys):
+    monkeypatch.setenv("QUEUE", "FAILED")
     assert cloud.tpu(*RUN, *COMMAND) == 1
-    assert len(cloud.calls("scp")) == 3
-    assert cloud.starts() == []
-    assert "may still exist, and be billed" in capfd.readouterr().err
+    assert len(cloud.calls("create")) == 1
+    assert "FAILED: no capacity" in capsys.readouterr().err
 
 
 class Scripted:
@@ -118,3 +120,11 @@ def test_being_offline_is_borne_for_a_while(cloud, monkeypatch):
     assert watched(Scripted([[(0, 0)]], offline=20)) == 0
     with pytest.raises(OSError, match="offline"):
         watched(Scripted([[(0, 0)]], offline=1000))
+
+
+def test_a_broken_install_is_tried_three_times(cloud):
+    tpu = Scripted([])
+    tpu.install = mock.Mock(side_effect=tpu.error("no such package"))
+    with pytest.raises(OSError, match="no such package"):
+        watched(tpu)
+    assert tpu.install.call_count == 3
