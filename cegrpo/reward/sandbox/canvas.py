@@ -78,10 +78,8 @@ def draw_changes(namespace: dict[str, Any]) -> bool:
 
     Raises the first error that drawing gave. What failed is hidden, so that it fails only once.
     """
-    figures = [manager.canvas.figure for manager in mpl._pylab_helpers.Gcf.get_all_fig_managers()]
-    figures += [value for value in namespace.values() if isinstance(value, Figure) and value not in figures]
     marked, errors = False, []
-    for figure in figures:
+    for figure in figures(namespace):
         for artist in [artist for artist in _parts(figure) if artist.stale or artist not in _SEEN]:
             try:
                 artist.draw(_RENDERER)
@@ -95,6 +93,15 @@ def draw_changes(namespace: dict[str, Any]) -> bool:
     if errors:
         raise errors[0]
     return marked
+
+
+def figures(namespace: dict[str, Any]) -> list[Figure]:
+    found = [manager.canvas.figure for manager in mpl._pylab_helpers.Gcf.get_all_fig_managers()]
+    return found + [value for value in namespace.values() if isinstance(value, Figure) and value not in found]
+
+
+def marks(figure: Figure) -> list[Artist]:
+    return [*filter(_is_mark, _parts(figure))]
 
 
 def _parts(owner: Any) -> Iterator[Artist]:

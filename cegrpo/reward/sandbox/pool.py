@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Self
 
+from cegrpo.reward.sandbox.drawing import Drawing, read_drawing
 from cegrpo.reward.sandbox.process import WorkerProcess
-from cegrpo.reward.sandbox.program import Limits, Program, SandboxError, Step, Verdict
+from cegrpo.reward.sandbox.program import SNAPSHOT, Limits, Program, SandboxError, Step, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +76,15 @@ class Sandbox:
             while len(self._cache) > _CACHE_SIZE:
                 self._cache.popitem(last=False)
         return verdicts
+
+    def draw_all(self, codes: Sequence[str]) -> list[Drawing | str]:
+        """What each perception program draws, or why it fails or draws nothing. Nothing is cached."""
+        programs = [(Step("perception", code), Step(SNAPSHOT, "")) for code in codes]
+        with self._batch_lock:
+            if self._closed:
+                raise SandboxError("the sandbox is closed")
+            answers = self._threads.map(self._run, programs)
+            return [failure or read_drawing(snapshot or "") for failure, snapshot in answers]
 
     def close(self) -> None:
         """Ends the workers and any program that they are running."""

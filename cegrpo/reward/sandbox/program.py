@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_STEPS = 200
+PICTURE_PIXELS = 768  # The longer side of a drawing.
+SNAPSHOT = "snapshot"  # The kind of a last step that has no code, and sends back what has been drawn.
 
 
 class SandboxError(RuntimeError):

@@ -7,6 +7,7 @@ beside the functions that will run its step and send it. No name, frame attribut
 an exception empties it.
 """
 
+from mmap import mmap
 from os import read, write
 from textwrap import dedent
 
@@ -18,12 +19,12 @@ STARTED = b"started"
 FAILED = b"!"
 
 
-def run(program: Program, inbox: int, report: int) -> None:
+def run(program: Program, inbox: int, report: int, sheet: mmap | None) -> None:
     """Writes STARTED to `report`, then a line for each step: its password, or FAILED and a reason.
 
-    `inbox` holds the passwords, the last step's first.
+    `inbox` holds the passwords, the last step's first. A snapshot is written on `sheet`.
     """
-    stage = Stage()
+    stage = Stage(sheet)
 
     def step(i: int) -> None:
         if i < 0:

@@ -2,13 +2,16 @@
 
 import math
 from contextlib import suppress
+from mmap import mmap
 from numbers import Real
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from cegrpo.reward.sandbox import snapshot
 from cegrpo.reward.sandbox.canvas import draw_changes
+from cegrpo.reward.sandbox.program import SNAPSHOT
 
 _MAX_ENTRIES = 1000
 
@@ -18,7 +21,8 @@ class NoEffect(Exception):
 
 
 class Stage:
-    def __init__(self) -> None:
+    def __init__(self, sheet: mmap | None = None) -> None:
+        self._sheet = sheet
         self.namespace: dict[str, Any] = {"__name__": "__main__", "set_frame": self.set_frame}
         self._before = self._bindings()
         self._framed = False
@@ -34,6 +38,9 @@ class Stage:
 
     def check(self, kind: str) -> None:
         """Draws what the step just run has added, and raises unless it did what a step of this kind must."""
+        if kind == SNAPSHOT and self._sheet is not None:
+            self._sheet.write(snapshot.take(self.namespace))
+            return
         drew = draw_changes(self.namespace)
         bound = [value for key, value in self._bindings().items() if self._before.get(key, self) is not value]
         if kind == "perception" and not drew:

@@ -13,6 +13,7 @@ import stat
 import sys
 import sysconfig
 from contextlib import suppress
+from mmap import mmap
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +21,7 @@ import numpy as np
 
 from cegrpo.reward.sandbox import canvas, runner
 from cegrpo.reward.sandbox.jail import Jail
-from cegrpo.reward.sandbox.program import MAX_STEPS, Limits, Program, Step, Verdict
+from cegrpo.reward.sandbox.program import MAX_STEPS, SNAPSHOT, Limits, Program, Step, Verdict
 from cegrpo.reward.sandbox.watch import watch
 
 # Programs can import these packages and the standard library. Matplotlib imports some of them only when it needs them.
@@ -29,6 +30,7 @@ _PRELOADED = ("cmath", "fractions", "statistics", "numpy.linalg", "numpy.ma", "n
 
 # A step that ends its process costs a rerun without it. This bounds what one program can cost.
 _MAX_RUNS = 3
+_SHEET_BYTES = 1 << 22
 
 
 def serve(limits: Limits) -> None:
@@ -43,7 +45,16 @@ def serve(limits: Limits) -> None:
     print(json.dumps({"protections": jail.protections, "missing": jail.missing}), flush=True)
     for line in sys.stdin:
         program = tuple(Step(*step) for step in json.loads(line))
-        print(json.dumps(_judge(program, jail, limits, offsets)), flush=True)
+        answer = _draw if program[-1].kind == SNAPSHOT else _judge
+        print(json.dumps(answer(program, jail, limits, offsets)), flush=True)
+
+
+def _draw(program: Program, jail: Jail, limits: Limits, offsets: dict[int, int]) -> Verdict:
+    """Why it failed or None, and then its snapshot, which it wrote in memory that only this one fork shares."""
+    with mmap(-1, _SHEET_BYTES) as sheet:
+        outcomes, fatal = _fork(program, jail, limits, offsets, sheet)
+        failure = next(filter(None, outcomes), fatal)
+        return failure, None if failure else sheet[: sheet.find(b"\0")].decode(errors="replace")
 
 
 def _judge(program: Program, jail: Jail, limits: Limits, offsets: dict[int, int]) -> Verdict:
@@ -62,13 +73,15 @@ def _judge(program: Program, jail: Jail, limits: Limits, offsets: dict[int, int]
     return tuple(verdict)
 
 
-def _fork(program: Program, jail: Jail, limits: Limits, offsets: dict[int, int]) -> tuple[list[str | None], str | None]:
+def _fork(
+    program: Program, jail: Jail, limits: Limits, offsets: dict[int, int], sheet: mmap | None = None
+) -> tuple[list[str | None], str | None]:
     (inbox, to_inbox), (from_report, report), (from_output, output) = os.pipe(), os.pipe(), os.pipe()
     ours, theirs = (to_inbox, from_report, from_output), (inbox, report, output)
     pid = os.fork()
     if pid == 0:
         _close(ours)
-        _become(program, jail, offsets, *theirs)
+        _become(program, jail, offsets, sheet, *theirs)
     _close(theirs)
     # Made after the fork, so that the program's copy of this memory does not hold them.
     passwords = [secrets.token_hex(runner.LINE_BYTES // 2).encode() for _ in program]
@@ -79,7 +92,9 @@ def _fork(program: Program, jail: Jail, limits: Limits, offsets: dict[int, int])
         _close(ours)
 
 
-def _become(program: Program, jail: Jail, offsets: dict[int, int], inbox: int, report: int, output: int) -> NoReturn:
+def _become(
+    program: Program, jail: Jail, offsets: dict[int, int], sheet: mmap | None, inbox: int, report: int, output: int
+) -> NoReturn:
     try:
         for descriptor, offset in offsets.items():
             os.lseek(descriptor, offset, os.SEEK_SET)
@@ -90,7 +105,7 @@ def _become(program: Program, jail: Jail, offsets: dict[int, int], inbox: int, r
         os.dup2(output, 2)
         random.seed(0)
         jail.enter()
-        runner.run(program, inbox, report)
+        runner.run(program, inbox, report, sheet)
     finally:
         os._exit(0)
 
