@@ -1,21 +1,183 @@
-"""`cegrpo eval` on benchmarks, and the commands that read its results."""
+"""`cegrpo eval` on benchmarks."""
 
 import argparse
-from typing import TYPE_CHECKING
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from cegrpo.cli import measurements
 from cegrpo.cli.command import Commands, Output
 
 if TYPE_CHECKING:
+    from cegrpo.data.endpoint import Endpoint
+    from cegrpo.evaluation.responses import Respond, Suite
     from cegrpo.pipeline import Run
+    from cegrpo.responder import Responder
+
+CONDITIONS = ("image", "code", "image+code", "own_code", "description", "image+description")
+_DEFAULTS = {"input": "image", "samples": 1, "temperature": 0.0, "judge": []} | dict.fromkeys(
+    ("plain", "given", "limit", "label")
+)
 
 
 def add(commands: Commands) -> None:
-    pass
+    measurements.add(commands)
 
 
 def add_eval_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--benchmark", action="append")
+    add = parser.add_argument_group("on benchmarks, in place of data.test").add_argument
+    add("--benchmark", action="append", metavar="SOURCE", help="PATH or NAME:PATH; give it once for each")
+    add("--plain", nargs="?", const="", metavar="INSTRUCTION", help="ask without Code-CoT, and read free-form answers")
+    add("--samples", type=int, help="responses to each problem; by default 1")
+    add("--temperature", type=float, help="by default 0, which is greedy")
+    add("--judge", action="append", metavar=measurements.ENDPOINT, help="give it twice to grade by two judges")
+    add("--input", choices=CONDITIONS, help="what the model is shown of a diagram; by default the image")
+    add("--given", metavar="FILE_OR_ENDPOINT", help="where the code or descriptions for --input come from")
+    add("--limit", type=int, help="only the first so many rows of each benchmark")
+    add("--label", help="the folder under WORKDIR/benchmarks; by default made from the stage and these flags")
+    parser.set_defaults(**_DEFAULTS)
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    """Refuses flags that cannot work, without waiting for JAX."""
+    used = [name for name, default in _DEFAULTS.items() if getattr(args, name) != default]
+    if not args.benchmark:
+        if used:
+            raise ValueError(f"--{used[0]} needs --benchmark=SOURCE")
+        return
+    from cegrpo.evaluation.store import check_label
+
+    for name in ("samples", "limit"):
+        if name in used and getattr(args, name) < 1:
+            raise ValueError(f"--{name} must be above 0, not {getattr(args, name)}")
+    if not 0 <= args.temperature < math.inf:
+        raise ValueError(f"--temperature must be 0 or more, not {args.temperature}")
+    if args.samples > 1 and not args.temperature:
+        raise ValueError("greedy samples would all be the same: with --samples, set --temperature, such as 0.6")
+    if args.given is not None and args.input in ("image", "own_code"):
+        raise ValueError("--given needs an --input of code, image+code, description or image+description")
+    on_playground = all(map(measurements.playground_split, args.benchmark)) and args.input.endswith("code")
+    if not args.given and args.input not in ("image", "own_code") and not on_playground:
+        raise ValueError(f"--input={args.input} needs --given: a file, or an endpoint as {measurements.ENDPOINT}")
+    if args.label is not None:
+        check_label(args.label)
+    measurements.panel(args.judge)
+    _first_stage(args)
 
 
 def evaluate(args: argparse.Namespace, run: "Run") -> Output:
-    raise NotImplementedError
+    """Every host makes the responses, and then the first grades them."""
+    check_flags(args)
+    from cegrpo.evaluation import inputs, responses
+    from cegrpo.evaluation.store import Store
+
+    suites, config, endpoint = _suites(args), run.config, _first_stage(args)
+    responder = run.responder(args.stage, None if args.input == "own_code" else args.plain)
+    store = Store.labelled(run.folder, args.label or _label(args, responder.stage))
+    scoring = {"tolerance": config.reward.answer_tolerance, "sandbox": dict(config.sandbox)}
+    settings = _settings(args, run, responder) | {"first_stage": endpoint and endpoint.model}
+    evaluation = responses.begin(store, suites, settings, scoring, run.chunk_size, run.from_leader)
+
+    def describe(endpoint: "Endpoint") -> inputs.Texts:
+        with measurements.asking(store, [endpoint]) as (ask,):
+            return inputs.from_endpoint(store, suites, inputs.kind_of(args.input) or "", ask)
+
+    texts = run.from_leader(lambda: describe(endpoint)) if endpoint else {suite.name: suite.given for suite in suites}
+    if args.input == "own_code":
+        for suite in suites:
+            evaluation.respond(suite.name, suite.problems, _model(run, responder, 1, 0.0), "drafts")
+        texts = run.from_leader(lambda: {suite.name: inputs.own_code(store, suite.name) for suite in suites})
+        if args.plain is not None:
+            stage = responder.stage
+            del responder  # Each holds a copy of the weights.
+            responder = run.responder(stage, args.plain)
+    for suite in suites:
+        prompts = inputs.prompts(suite.problems, args.input, texts[suite.name])
+        evaluation.respond(suite.name, prompts, _model(run, responder, args.samples, args.temperature))
+    if not run.folder.writes:
+        return {"folder": store.path}, f"The first host writes the report in {store.path}"
+    return measurements.graded(store, measurements.panel(args.judge))
+
+
+def _suites(args: argparse.Namespace) -> list["Suite"]:
+    from cegrpo.evaluation.inputs import kind_of, read_texts
+    from cegrpo.playground import facts
+
+    suites: dict[str, Suite] = {}
+    for source in args.benchmark:
+        name = _name(source)
+        if name in suites:
+            raise ValueError(f"two benchmarks would be called {name}: evaluate {source} apart, with its own --label")
+        suites[name] = measurements.read_suite(name, source, args.limit)
+    texts: dict[str, dict[str, str]] = {}
+    if args.given and not _first_stage(args):
+        texts = read_texts(Path(args.given).expanduser(), {name: _ids(suite) for name, suite in suites.items()})
+    elif not args.given and args.input != "own_code" and kind_of(args.input):
+        for name, suite in suites.items():
+            texts[name] = {id: facts.code(measurements.playground_split(suite.source), id) for id in _ids(suite)}
+    return [dataclasses.replace(suite, given=texts.get(name, {})) for name, suite in suites.items()]
+
+
+def _ids(suite: "Suite") -> Sequence[str]:
+    return [problem.id for problem in suite.problems]
+
+
+def _name(source: str) -> str:
+    """A benchmark's own name. Any other source gets one from its file, which is never one of those."""
+    from cegrpo.data import naming
+    from cegrpo.data.benchmarks import BENCHMARKS, name_of
+    from cegrpo.data.datasets import DATASETS
+
+    parsed = naming.parse(source, DATASETS)
+    parts = [parsed.name, Path(parsed.place).stem.lower(), parsed.split]
+    name = re.sub(r"[^\w-]+", "-", "-".join(filter(None, parts)))[-60:].strip("-") or "problems"
+    return name_of(source) or (f"{name}-file" if name in BENCHMARKS else name)
+
+
+def _first_stage(args: argparse.Namespace) -> "Endpoint | None":
+    return measurements.endpoint(args.given) if "://" in (args.given or "") and "," in args.given else None
+
+
+def _label(args: argparse.Namespace, stage: str) -> str:
+    parts = [
+        stage,
+        args.plain is not None and "plain",
+        args.input != "image" and args.input,
+        args.temperature and f"t{args.temperature:g}x{args.samples}",
+        args.limit and f"first{args.limit}",
+    ]
+    return "-".join(part for part in parts if part)
+
+
+def _settings(args: argparse.Namespace, run: "Run", responder: "Responder") -> dict[str, Any]:
+    from cegrpo.evaluation.weights import fingerprint
+    from cegrpo.generation import compute_dtype
+
+    config = run.config
+    return {
+        "model": config.model.source,
+        "stage": responder.stage,
+        "step": responder.step,
+        "weights": fingerprint(responder.policy),
+        "dtype": compute_dtype(config.model.dtype).name,
+        "plain": args.plain is not None,
+        "instruction": responder.rollouts.prompter.instruction if args.plain is None else args.plain,
+        "input": args.input,
+        "samples": args.samples,
+        "temperature": args.temperature,
+        "seed": config.seed if args.temperature else None,
+        "limit": args.limit,
+        "model.max_image_tokens": config.model.max_image_tokens,
+        "prompt.max_tokens": config.prompt.max_tokens,
+        "response.max_tokens": config.response.max_tokens,
+    }
+
+
+def _model(run: "Run", responder: "Responder", samples: int, temperature: float) -> "Respond":
+    from cegrpo.sampling.tokens import Decoding
+
+    decoding = Decoding(run.config.response.max_tokens, temperature)
+    return lambda problems, seed: responder(problems, decoding, samples, (run.config.seed, *seed))

@@ -1,0 +1,69 @@
+"""The input study and the two-stage baseline."""
+
+import pytest
+
+import fake_endpoint
+from cegrpo.data.problem import DataError
+from cegrpo.evaluation.inputs import read_texts
+
+
+@pytest.mark.parametrize("condition", ["code", "image+code", "description", "image+description"])
+def test_given_texts(run, quiz, write_rows, condition):
+    given = write_rows("given.jsonl", [{"id": n, "text": f"diagram {n}"} for n in range(1, 10)])
+    result = run.evaluate(quiz, f"--input={condition}", f"--given={given}")["benchmarks"]["quiz"]
+    shown = run.calls[0].problems[1]
+    assert shown.question.endswith("\ndiagram 2\n\nFind x2.") and (shown.image is not None) == ("image" in condition)
+    assert result["accuracy"]["value"] == 0.9 and [row["id"] for row in result["unusable"]] == ["10"]
+    write_rows("given.jsonl", [{"id": 1, "text": "another"}])
+    with pytest.raises(ValueError, match="given texts of quiz have changed"):
+        run.evaluate(quiz, f"--input={condition}", f"--given={given}")
+
+
+def test_own_code_is_written_from_the_image_and_then_shown_alone(run, quiz):
+    def say(problem, draw):
+        if problem.image:
+            return f"<perception>\n1: x = {problem.id}\n</perception><answer>0</answer>" if problem.id != "4" else ""
+        return f"The answer is {problem.question.partition('x = ')[2].split()[0]}."
+
+    run.say = say
+    result = run.evaluate(quiz, "--input=own_code", "--plain=Be brief.")["benchmarks"]["quiz"]
+    assert [call.instruction for call in run.calls] == [None] * 3 + ["Be brief."] * 3
+    assert result["accuracy"]["value"] == 0.9 and result["unusable"] == [{"id": "4", "reason": "it has no code"}]
+
+
+def test_a_first_stage_behind_an_endpoint(run, quiz):
+    with fake_endpoint.serve(lambda _: fake_endpoint.error(404, "no")) as server, pytest.raises(OSError, match="404"):
+        run.evaluate(quiz, "--input=code", f"--given=mistyped,{server.url}")
+    with fake_endpoint.serve(lambda request: "Here:\n```python\nplot()\n```") as server:
+        run.evaluate(quiz, "--input=code", f"--given=parser,{server.url}")
+    (request,) = server.requests  # The ten problems have one image.
+    assert len(request.images) == 1 and "Find" not in request.text
+    assert run.calls[0].problems[0].question.endswith(":\nplot()\n\nFind x1.")
+    saved = run.folder.path / "benchmarks" / "rl-code" / "given.json"
+    run.evaluate(quiz, "--input=code", f"--given={saved}", "--label=again")
+    assert run.calls[3:] == run.calls[:3]
+
+
+def test_the_playground_knows_its_own_code(run):
+    run.evaluate("--benchmark=playground:test", "--limit=1", "--input=code")
+    assert "# angle BAC" in run.calls[0].problems[0].question
+
+
+def test_reads_texts_as_people_save_them(tmp_path):
+    file = tmp_path / "texts.csv"
+    file.write_bytes('\ufeffID;Benchmark;Text\r\n1;a;"x\r\ny"\r\n\r\n1;B;z\r\n9;;unused\r\n'.encode())
+    assert read_texts(file, {"a": ["1"], "b": ["1"]}) == {"a": {"1": "x\ny"}, "b": {"1": "z"}}
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"id": 1, "text": "x"}], "line 1: id '1' is in both a and b"),
+        ([{"id": 2, "text": "x"}, {"id": 2, "text": "y"}], "line 2: id '2' has another text"),
+        ([{"id": 2, "caption": "x"}], 'needs an "id" and a "text"'),
+        ([{"id": 2, "text": "x"}], "no text for b"),
+    ],
+)
+def test_ambiguous_texts_are_refused(write_rows, rows, message):
+    with pytest.raises(DataError, match=message):
+        read_texts(write_rows("texts.jsonl", rows), {"a": ["1", "2"], "b": ["1"]})
