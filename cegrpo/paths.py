@@ -89,8 +89,8 @@ def blob(file: epath.Path) -> Iterator[Any]:
     try:
         yield _client().bucket(bucket).blob(name)
     except (exceptions.GoogleAPIError, GoogleAuthError) as error:
-        kinds = {exceptions.NotFound: FileNotFoundError, exceptions.PreconditionFailed: FileExistsError}
-        raise kinds.get(type(error), OSError)(f"Cannot use {file.parent}: {error}") from error
+        kinds = {404: FileNotFoundError, 412: FileExistsError}
+        raise kinds.get(getattr(error, "code", 0), OSError)(f"Cannot use {file.parent}: {error}") from error
 
 
 @functools.cache

@@ -19,6 +19,7 @@ import re
 import sys
 import threading
 import urllib.parse
+import urllib.request
 
 import fsspec.config
 import google_crc32c
@@ -54,8 +55,9 @@ class Store:
             "EPATH_USE_TF": "false",
             "NO_GCE_CHECK": "true",
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), address),
-            **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1,localhost"),
         }
+        if urllib.request.getproxies():
+            self.environment |= dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1,localhost")
 
     def answer(self, method, target, headers, body):
         """The status, content and headers of the reply."""

@@ -34,6 +34,7 @@ class Checkpoints:
 
     def __init__(self, folder: str | os.PathLike[str], read_only: bool = False) -> None:
         self._folder, self._read_only = paths.locate(folder), read_only
+        self._whole: int | None = None
         self._survey()
         options: dict[str, Any] = {
             # If a background thread fails to make a directory, as on a full disk, the writers wait minutes for it.

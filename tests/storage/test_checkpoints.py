@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -79,7 +80,7 @@ def test_a_checkpoint_manager_and_we_read_each_other(tmp_path):
         assert manager.restore(None, args=ocp.args.Composite(notes=ocp.args.JsonRestore()))["notes"]["reward"] == 4
 
 
-def test_check_does_not_wait_and_reports_a_save_that_failed(store):
+def test_check_does_not_wait_and_reports_a_save_that_failed(store, caplog):
     folder, release = f"{store.url}/latest", threading.Event()
     save(folder, 1)
     store.before = lambda method, name: (
@@ -95,6 +96,7 @@ def test_check_does_not_wait_and_reports_a_save_that_failed(store):
                 checkpoints.check()
                 time.sleep(0.01)
         assert checkpoints.step == 1
+        assert "Traceback" not in caplog.text
     assert restored(folder) == [1] * 4
 
 
@@ -110,3 +112,21 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(tmp_path):
         assert f"step 2 in {tmp_path}: {'the disk is full' if mounts else 'a write failed'}" in outcome["error"]
         assert outcome["error"].endswith("That of step 1 is still whole")
         assert outcome["restored"] == [1, 1]
+
+
+@pytest.mark.slow
+def test_two_hosts_save_to_a_bucket_and_the_one_that_fails_says_so_at_once(store):
+    store.before = lambda method, name: 403 if method != "DELETE" and "/9/arrays/ocdbt.process_1" in name else None
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, Path(__file__).with_name("two_hosts.py"), f"{store.url}/rl", address]
+    hosts = [subprocess.Popen([*command, index], stdout=subprocess.PIPE, text=True) for index in "01"]
+    try:
+        printed = hosts[1].communicate(timeout=200)[0]
+    finally:
+        for host in hosts:
+            host.kill()
+            host.communicate()
+    assert "restored [[7, 8], [9, 10]]" in printed
+    assert "That of step 3 is still whole" in printed
+    assert saved_step(f"{store.url}/rl/latest") == saved_step(f"{store.url}/rl/best") == 3
