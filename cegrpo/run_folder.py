@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import socket
 import struct
 import time
@@ -95,7 +96,7 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, without a last one that a crash cut short."""
-        *lines, last = (self.read_text("metrics.jsonl") or "").split("\n")
+        *lines, last = re.split("[\r\n]", self.read_text("metrics.jsonl") or "")
         with self._parsing("metrics.jsonl"):
             rows = [json.loads(line) for line in lines if line.strip()]
             if not all(isinstance(row, dict) and {"stage", "step"} <= row.keys() for row in rows):

@@ -149,7 +149,7 @@ def test_a_row_that_a_full_disk_cut_short_harms_no_other(tmp_path):
 
 def test_a_whole_last_row_counts_without_its_newline(tmp_path):
     folder = RunFolder(tmp_path)
-    (tmp_path / "metrics.jsonl").write_bytes(b'{"stage": "rl", "step": 1}\r\n\r\n{"stage": "rl", "step": 2}')
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"stage": "rl", "step": 1}\r\n\r{"stage": "rl", "step": 2}')
     assert steps(folder) == [("rl", 1), ("rl", 2)]
 
 
