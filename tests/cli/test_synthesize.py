@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -81,3 +82,29 @@ def test_mistakes_end_with_a_message(tmp_path, capsys):
     assert "absent.jsonl" in missing
     assert "HTTP 401" in refused
     assert KEY not in refused
+
+
+@pytest.mark.slow
+def test_synthesis_prepare_and_sft_run_in_a_row_through_kills(tmp_path):
+    def output(*arguments):
+        return json.loads(subprocess.check_output([*CEGRPO, *arguments, "--json"], timeout=600))
+
+    traces, prepared, run = tmp_path / "traces", tmp_path / "prepared", tmp_path / "run"
+    stop_and_resume(traces, 12, signal.SIGKILL, lambda command: subprocess.call([*CEGRPO, *command], timeout=600))
+    kept = json.loads((traces / "report.json").read_text())["kept"]
+
+    source = str(traces / "problems.jsonl")
+    report = output("data", "prepare", source, "--name=taught", f"--out={prepared}", "--no_isolation")
+    assert report["problems"] == report["traces"] == kept
+
+    keys = ["sft.steps=2", "sft.save_every=1", "data.validation=", f"data.sft=tfds:{prepared}/taught"]
+    sft = ["sft", "--config=smoke", f"--workdir={run}", *(f"--config.{key}" for key in keys)]
+    with subprocess.Popen([*CEGRPO, *sft]) as process:
+        while process.poll() is None and not list(run.glob("checkpoints/sft/latest/[0-9]")):
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    output(*sft)
+    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in metrics if "loss" in row] == [1, 2]
+    assert all(0 < row["loss"] < 20 for row in metrics if "loss" in row)
