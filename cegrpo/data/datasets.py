@@ -85,7 +85,8 @@ def rows(name: str, store: Store, split: str | None) -> Iterator[Problem | Skipp
             raise DataError(f"{store.label} is one file; to choose split {split!r}, give the data set's folder")
         files = [store.path]
     else:
-        split = {"val": "validation", "testmini": "test", None: next(iter(dataset.splits))}.get(split, split)
+        split = split or next(iter(dataset.splits))
+        split = {"val": "validation", "testmini": "test"}.get(split, split)
         if split not in dataset.splits:
             raise DataError(f"{name} has no split {split!r}; it has {', '.join(dataset.splits)}")
         if not (files := first_match(store, dataset.splits[split])):

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from cegrpo.data.problem import DataError, Problem
 from cegrpo.data.records import as_text, make_problem, read_options
 from cegrpo.data.rows import Row
 from cegrpo.reward.grading import grade
+from cegrpo.reward.grading.answer import NUMBER
 
 Converter = Callable[[Row], Problem | None]
 
@@ -34,7 +35,12 @@ def _problem(
 
 
 def _text(row: Row, field: str) -> str:
-    return as_text(row.record.get(field), field).replace("\r\n", "\n")
+    return as_text(row.record.get(field), field).replace("\r\n", "\n").replace("\xa0", " ")
+
+
+def _records(row: Row, file: Path) -> Iterator[dict[str, Any]]:
+    """The readable rows of a file in the same store."""
+    return (entry.record for entry in tables.entries(row.store.fetch(file)) if isinstance(entry.record, dict))
 
 
 def _letters_at(pattern: str, text: str) -> tuple[str, list[str] | None]:
@@ -66,13 +72,22 @@ def _letter_of(value: str, options: Sequence[str]) -> str | None:
 def mathverse() -> Converter:
     """Vision Only rows have no text, so the judge's question and the options come from the problem's first version."""
     questions: dict[str, str] = {}
+    searched: set[Path] = set()
+
+    def first_version(row: Row, index: str) -> str:
+        if index not in questions and row.file not in searched:  # The rows are not in their published order.
+            searched.add(row.file)
+            for other in _records(row, row.file):
+                if isinstance(text := other.get("question"), str) and text.strip():
+                    questions.setdefault(str(other.get("problem_index")), text.strip())
+        return questions.get(index, "")
 
     def convert(row: Row) -> Problem:
         text, answer, index = _text(row, "question"), _text(row, "answer"), _text(row, "problem_index")
         version = _text(row, "problem_version")
         if text:
             questions.setdefault(index, text)
-        full = text or _text(row, "question_for_eval") or questions.get(index, "")
+        full = text or _text(row, "question_for_eval") or first_version(row, index)
         question, options = _listed_choices(full)
         letters = re.findall("[A-Z]", answer) if re.fullmatch(r"\(?[A-Z]\)?(?:[\s,]+[A-Z])*", answer) else []
         if options and not letters and (letter := _letter_of(answer, options)):
@@ -101,9 +116,9 @@ def visonlyqa(row: Row) -> Problem:
 
 def mathvista_gps(row: Row) -> Problem | None:
     about = row.record.get("metadata")
-    if not isinstance(about, dict) or "context" not in about:
+    if not isinstance(about, dict) or not about.get("context"):
         raise DataError("no metadata.context, which tells the geometry rows from the others")
-    if about["context"] != "geometry diagram":
+    if str(about["context"]).split() != ["geometry", "diagram"]:
         return None
     question, answer, unit = _text(row, "question"), _text(row, "answer"), _text(row, "unit")
     options = read_options(row.record.get("choices"))
@@ -117,7 +132,7 @@ def pgps9k(row: Row) -> Problem:
     """The answer is a number. It becomes the letter of the option with that value, if there is one."""
     answer, choices = _text(row, "answer"), row.record.get("choices")
     if isinstance(choices, list):
-        choices = [f"{x:.3f}".rstrip("0").rstrip(".") if isinstance(x, float) else x for x in choices]
+        choices = [f"{float(x):.3f}".rstrip("0").rstrip(".") if NUMBER.fullmatch(str(x)) else x for x in choices]
     options = read_options(choices)
     letter = _letter_of(answer, options) if options else None
     # Only Diagram_Visual prints the names of the points, which questions use.
@@ -142,8 +157,7 @@ def geoqa() -> Converter:
         if "answer" not in row.record and file not in keys:
             if file == row.file or not row.store.is_file(file):
                 raise DataError(f"no answer, and no test_answers.jsonl beside {row.file.name}")
-            records = (entry.record for entry in tables.entries(row.store.fetch(file)))
-            keys[file] = {str(r.get("question_id")): r.get("text") for r in records if isinstance(r, dict)}
+            keys[file] = {str(key.get("question_id")): key.get("text") for key in _records(row, file)}
         answer = row.record["answer"] if "answer" in row.record else keys[file].get(row.id)
         question, options = _llava_question(_text(row, "text") or _text(row, "question"))
         options = options or row.record.get("choices")

@@ -53,7 +53,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         grey = np.asarray(image)
         grey = np.where(grey == image.info.get("transparency", -1), 255, grey >> 8)
         image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
-    if image.mode == "F" and np.nanmax(image) <= 1:  # Viewers show such floats from black to white.
+    if image.mode == "F" and np.nanmax(np.asarray(image)) <= 1:  # Viewers show such floats from black to white.
         image = image.point(lambda grey: grey * 255 + 0.5)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

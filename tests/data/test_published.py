@@ -27,7 +27,7 @@ PNG = _file.getvalue()
 LLAVA = "\nFirst perform reasoning, then reply so: Answer: xxx.\nQuestion:Find x.\nChoices:\nA:40°\nB:50°"
 VERSE = {"sample_index": "7", "problem_index": "2", "problem_version": "Text Lite", "image": "v1/a.png"}
 VERSE |= {"question": "Find x.\nChoices:\nA:40°\nB:50°", "answer": "(B)"}
-VISONLY = {"id": "7", "image_path": "images/a.png", "question": "Find x. (a) 40° (b) 50° ", "answer": "b"}
+VISONLY = {"id": "7", "image_path": "images/a.png", "question": "Find x. (a) 40°\xa0(b) 50° ", "answer": "b"}
 VISTA = {"pid": "7", "image": "images/a.jpg", "question": "Find x.", "choices": ["40°", "50°"], "answer": "50°"}
 VISTA |= {"metadata": {"context": "geometry diagram"}}
 PGPS = {"diagram": "a.png", "text": "Find x.", "choices": [40.0, 33.94112], "answer": "33.941"}
@@ -116,10 +116,10 @@ def test_native_files_and_parquet_give_one_problem(tmp_path, layout):
 
 def test_vision_only_shows_no_text_but_is_graded_and_judged_with_it(tmp_path):
     blank = VERSE | {"problem_version": "Vision Only", "question": ""}
-    rows = [VERSE, blank | {"sample_index": "8"}, VERSE | {"sample_index": "9", "answer": "A\nB"}]
+    rows = [blank | {"sample_index": "8"}, VERSE, VERSE | {"sample_index": "9", "answer": "A\nB"}]
     rows.append(blank | {"sample_index": "10", "problem_index": "3", "question_for_eval": "Find y.", "answer": "4"})
     write(tmp_path, {"testmini.json": rows, "images.zip": zipped({"v1/a.png": PNG})})
-    _, hidden, both, later = sources.read(f"mathverse:{tmp_path}")[0]
+    hidden, _, both, later = sources.read(f"mathverse:{tmp_path}")[0]
     assert "Find" not in hidden.question and (hidden.choices, hidden.metadata["version"]) == (None, "Vision Only")
     assert [grade(text, hidden.answer, hidden.grading_choices) for text in ("50", "B", "40")] == [True, True, False]
     assert [problem.metadata["judge_question"] for problem in (hidden, later)] == [VERSE["question"], "Find y."]

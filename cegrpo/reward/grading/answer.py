@@ -168,7 +168,7 @@ def _interval(sides: list[str], signs: list[str], depth: int) -> Named | None:
     if len(sides) != 3 or len(signs) != 2 or not set(signs) <= set("<≤") or not re.fullmatch("[a-z]", sides[1]):
         return None
     ends = _group(("(" if signs[0] == "<" else "[") + (")" if signs[1] == "<" else "]"), sides[::2], depth)
-    return ends and Named(sides[1], ends)
+    return Named(sides[1], ends) if ends else None
 
 
 def _inequalities(text: str, sides: list[str], depth: int) -> Answer:
