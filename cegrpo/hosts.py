@@ -22,6 +22,9 @@ T = TypeVar("T")
 class Stopped(Exception):
     """A host was sent SIGTERM. All hosts raise this at the same meeting."""
 
+    def __str__(self) -> str:
+        return "stopped by SIGTERM: run the same command to resume"
+
 
 class HostLost(OSError):
     """Another host hung or failed."""
@@ -69,7 +72,7 @@ def gather(value: T, purpose: str, patient: bool = False) -> list[T]:
     own = (_pod.asked_to_stop, purpose, value)
     notes = _exchange(own, purpose, patient) if _pod.count > 1 else [own]
     if any(stop for stop, _, _ in notes):
-        raise Stopped("stopped by SIGTERM: run the same command to resume")
+        raise Stopped
     if other := next((theirs for _, theirs, _ in notes if theirs != purpose), None):
         raise ValueError(f"This host is at {purpose!r} and another at {other!r}: give all the same command and data")
     return [value for _, _, value in notes]
@@ -114,6 +117,10 @@ def together(purpose: str) -> Iterator[None]:
         timer.start()
     try:
         yield
+    except RuntimeError as error:
+        if _pod.count > 1 and "RESOURCE_EXHAUSTED" not in str(error):
+            raise HostLost(f"A collective failed during {purpose}, as when a host is lost: {error}") from error
+        raise
     finally:
         timer.cancel()
 

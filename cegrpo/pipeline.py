@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -42,7 +43,10 @@ log = logging.getLogger(__name__)
 class Run(contextlib.ExitStack):
     """A config at work in a folder, which it holds for the length of a `with` block. All hosts make the same calls."""
 
-    def __init__(self, config: ConfigDict, workdir: str | os.PathLike[str], read_only: bool = False) -> None:
+    def __init__(
+        self, config: ConfigDict, workdir: str | os.PathLike[str], read_only: bool = False, wait: bool = False
+    ) -> None:
+        """With `wait`, it waits for a folder that another process holds."""
         super().__init__()
         check(config, with_data=False)
         self.config = config = with_absolute_paths(config)
@@ -51,7 +55,8 @@ class Run(contextlib.ExitStack):
         self._splits: dict[str, splits.Split] = {}
         self._created = False
         with contextlib.ExitStack() as stack:
-            self._lease = stack.enter_context(lease.held(self.folder.path)) if self.folder.writes else lease.Lease()
+            self._lease = _take(self.folder, stack, wait) if self.folder.writes else lease.Lease()
+            hosts.gather(None, "taking the run's folder", patient=wait)
             hosts.agree(config.to_dict(), "their configs")
             if saved := self._progress.read_json("config.json"):
                 check_resume(from_dict(saved), config, self._progress.begun())
@@ -210,3 +215,18 @@ class Run(contextlib.ExitStack):
     @functools.cached_property
     def _rollouts(self) -> Rollouts:
         return Rollouts(self._prompter, self.scorer, self._rig.capacity, self._rig.dtype, self._reward)
+
+
+def _take(folder: RunFolder, stack: contextlib.ExitStack, wait: bool) -> lease.Lease:
+    waiting = False
+    while True:
+        try:
+            return stack.enter_context(lease.held(folder.path))
+        except lease.Taken:
+            if not wait:
+                raise
+        if not waiting:
+            log.info("Waiting for another process to finish in %s", folder.path)
+        waiting = True
+        time.sleep(2)
+        hosts.stop_if_asked()

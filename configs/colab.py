@@ -18,3 +18,8 @@ def get_config() -> dict[str, Any]:
         "harvest": {"problems": 200},
         "rl": {"batch_size": 8, "learning_rate": 2e-5, "save_every": 1},
     }
+
+
+def sweep() -> list[dict[str, Any]]:
+    """RL's learning rate, from one SFT model and one harvest."""
+    return [{"rl.learning_rate": rate} for rate in (5e-6, 2e-5, 8e-5)]

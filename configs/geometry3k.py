@@ -3,6 +3,8 @@
 The warm-up traces come from the published annotations. A model this small learns their form, not their geometry.
 """
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 import cegrpo
@@ -28,3 +30,8 @@ def get_config() -> ConfigDict:
     config.rl.update(steps=8, batch_size=8, learning_rate=3e-5, temperature=0.6, validate_every=8)
     config.eval.blank_control = False
     return config
+
+
+def sweep() -> list[dict[str, Any]]:
+    """CE-GRPO and trajectory GRPO."""
+    return [{}, {"rl.prefix_share": 0.0, "rl.group_size": 8}]

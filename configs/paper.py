@@ -9,3 +9,9 @@ from typing import Any
 
 def get_config() -> dict[str, Any]:
     return {"model": {"source": "Qwen/Qwen3-VL-8B-Instruct"}}
+
+
+def sweep() -> list[dict[str, Any]]:
+    """CE-GRPO, trajectory GRPO, and the ablations of the selector, all from one SFT model."""
+    selectors = [{"harvest.selector": name} for name in ("random", "entropy", "structure")]
+    return [{}, {"rl.prefix_share": 0.0, "rl.group_size": 8}, *selectors]

@@ -24,3 +24,8 @@ def get_config() -> dict[str, Any]:
         "rl": {"steps": 30, "batch_size": 32, "learning_rate": 1e-4, "temperature": 0.7, "validate_every": 10},
         "eval": {"blank_control": True},
     }
+
+
+def sweep() -> list[dict[str, Any]]:
+    """CE-GRPO, trajectory GRPO, and the two controls: prefixes alone, and shuffled rewards."""
+    return [{}, {"rl.prefix_share": 0.0, "rl.group_size": 8}, {"rl.prefix_share": 1.0}, {"rl.shuffle_rewards": True}]

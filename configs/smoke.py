@@ -1,5 +1,7 @@
 """Every stage on the playground, as briefly as still gives valid responses. It checks an installation."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 import cegrpo
@@ -14,3 +16,8 @@ def get_config() -> ConfigDict:
     config.rl.update(steps=2, batch_size=8)
     config.eval.blank_control = False
     return config
+
+
+def sweep() -> list[dict[str, Any]]:
+    """CE-GRPO and trajectory GRPO."""
+    return [{}, {"rl.prefix_share": 0.0}]

@@ -7,6 +7,8 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")  # Not the user's own. CI names one, for all its tests.
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +17,32 @@ def shared_data():
     path = Path(__file__).parents[2] / "shared" / "data"
     if not path.is_dir():
         pytest.skip("needs the third-party samples in ../shared/data")
+    return path
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """An empty fake bucket, which is the only one that this test's clients and subprocesses can reach."""
+    import fake_gcs
+
+    with fake_gcs.serve() as store:
+        for name, value in store.environment.items():
+            monkeypatch.setenv(name, value)
+        yield store
+
+
+@pytest.fixture(scope="session")
+def cli(tmp_path_factory):
+    from commands import Commands
+
+    return Commands(os.environ["JAX_COMPILATION_CACHE_DIR"] or tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session")
+def smoke(cli, tmp_path_factory):
+    """A finished, unbroken run on one device. Copy it before changing it."""
+    path = tmp_path_factory.mktemp("runs") / "smoke run"
+    cli("run", "--config=smoke", f"--workdir={path}")
     return path
 
 

@@ -69,6 +69,9 @@ class Store:
         name = urllib.parse.unquote(match[3])
         if match[1] == "/upload":
             return self._upload(method, query, headers, body)
+        if method == "POST" and (copy := re.fullmatch(rf"(.*)/rewriteTo/b/{BUCKET}/o/(.*)", name)):
+            status, made, _ = self._change("POST", copy[2], query, self.objects[copy[1]])
+            return status, {"done": True, "totalBytesRewritten": 0, "objectSize": 0, "resource": made}, {}
         if method == "DELETE":
             return self._change("DELETE", name, query, None)
         if method != "GET":

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     if hosts.leads():
         print(json.dumps(data) if args.json else text)
-    return getattr(args, "status", 0)
+    return args.status
 
 
 def _explain(error: BaseException, with_traceback: bool) -> int:

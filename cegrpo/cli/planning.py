@@ -1,10 +1,19 @@
 """The commands that come before a run, and the one that starts many: fit, selftest and sweep."""
 
 import argparse
+import dataclasses
+import logging
+import subprocess
+import sys
+import time
 
+from cegrpo import hosts, paths
 from cegrpo.cli.command import Commands, Output, add_command
-from cegrpo.cli.stages import add_config, given_config
+from cegrpo.cli.stages import add_config, given_config, on_all_hosts
+from cegrpo.config.variants import load_variants
 from cegrpo.fit.slices import Slice
+
+log = logging.getLogger(__name__)
 
 
 def add(commands: Commands) -> None:
@@ -14,6 +23,16 @@ def add(commands: Commands) -> None:
     parser.add_argument("--all", action="store_true", help="compile every bucket, not only each program's largest")
     parser.add_argument("--typical_prompt", type=int, default=1000, help="tokens, for the estimates")
     parser.add_argument("--typical_response", type=int, default=2000, help="tokens, for the estimates")
+
+    parser = add_command(commands, "selftest", "check a new slice or GPU in about five minutes", _selftest)
+    add_config(parser)
+    parser.add_argument("--workdir", required=True, help="where to try writing, local or gs://")
+
+    parser = add_command(commands, "sweep", "run the variants that a config's sweep() lists", _sweep)
+    add_config(parser)
+    parser.add_argument("--workdir", required=True, help="the folder for the variants' folders, local or gs://")
+    parser.add_argument("--index", type=int, help="run only this variant, counting from 0")
+    parser.add_argument("--list", action="store_true", help="show the variants and run none")
 
 
 def _fit(args: argparse.Namespace) -> Output:
@@ -30,3 +49,61 @@ def _fit(args: argparse.Namespace) -> Output:
     result = assess.assess(assess.rig_for(config, devices), target, typical, args.all)
     args.status = int(not result["fits"])
     return result, assess.describe(result)
+
+
+def _selftest(args: argparse.Namespace) -> Output:
+    config = given_config(args, with_data=False)
+    with on_all_hosts(config):
+        from cegrpo import selftest
+
+        checks = []
+        for check in selftest.checks(config, args.workdir):
+            log.info("%s %s: %s", "ok    " if check.passed else "FAILED", check.name, check.detail)
+            checks.append(check)
+    failed = [check.name for check in checks if not check.passed]
+    args.status = int(bool(failed))
+    result = {"passed": not failed, "checks": [dataclasses.asdict(check) for check in checks]}
+    return result, f"Failed: {', '.join(failed)}" if failed else "All checks passed."
+
+
+def _sweep(args: argparse.Namespace) -> Output:
+    variants = load_variants(args.config, given_config(args, with_data=False), args.config_flags)
+    names, root = list(variants), paths.locate(args.workdir)
+    if args.index is not None and not 0 <= args.index < len(names):
+        raise ValueError(f"--index must be from 0 to {len(names) - 1}, not {args.index}")
+    from cegrpo import sweep
+
+    if args.index is not None and not args.list:
+        name = names[args.index]
+        with on_all_hosts(variants[name]):
+            sweep.run_variant(variants[name], root / name)
+        states = {name: "finished"}
+    else:
+        states = {name: "finished" if sweep.finished(variants[name], root / name) else "to do" for name in names}
+        for name in (name for name in names if states[name] == "to do" and not args.list):
+            log.info("Variant %d of %d: %s", names.index(name), len(names), name)
+            status = _in_new_process(args, names.index(name))
+            states[name] = {0: "finished", hosts.RETRY: "busy or interrupted"}.get(
+                status, f"failed with status {status}"
+            )
+            if status and args.status != hosts.RETRY:
+                args.status = hosts.RETRY if status == hosts.RETRY else 1
+    rows = [{"index": names.index(name), "folder": str(root / name), "state": state} for name, state in states.items()]
+    return {"runs": rows}, "\n".join("{index:>3}  {folder}  {state}".format(**row) for row in rows)
+
+
+def _in_new_process(args: argparse.Namespace, index: int) -> int:
+    """So that the sweep outlives whatever ends a run, and the chips are free for the next. Passes SIGTERM on."""
+    flags = [f"--config={args.config}", f"--workdir={args.workdir}", f"--index={index}", *args.config_flags]
+    command = [sys.executable, "-P", "-m", "cegrpo", "sweep", *flags, *["--traceback"] * args.traceback]
+    with hosts.stoppable(), subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                time.sleep(0.2)
+                hosts.stop_if_asked()
+        except hosts.Stopped:
+            process.terminate()
+            raise
+    if process.returncode == hosts.STOPPED:
+        raise hosts.Stopped
+    return process.returncode

@@ -3,7 +3,7 @@
 import difflib
 import importlib.resources
 import runpy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +25,23 @@ def presets() -> dict[str, Path]:
 
 def load_config(name: str) -> ConfigDict:
     """A preset, or a Python file's `get_config()` over the defaults. `FILE.py:TEXT` calls `get_config(TEXT)`."""
+    given = call_in_file(name, "get_config")
+    if not isinstance(given, ConfigDict | Mapping):
+        raise ConfigError(f"get_config() in {name} must return a config, not {given!r}")
+    return from_dict(given)
+
+
+def call_in_file(name: str, function: str) -> Any:
+    """What a function of a preset or a config file returns, with a generator made a list."""
     place, has_argument, argument = name.partition(".py:")
     file = presets().get(name) or Path(f"{place}.py" if has_argument else name).expanduser()
     if file.suffix != ".py" or not file.is_file():
         raise ConfigError(f"{name!r} is neither a Python file nor one of the presets: {', '.join(presets())}")
     try:
-        given = runpy.run_path(str(file))["get_config"](*[argument] * bool(has_argument))
+        given = runpy.run_path(str(file))[function](*[argument] * bool(has_argument and function == "get_config"))
+        return list(given) if isinstance(given, Iterator) else given
     except Exception as error:  # The user's code may raise anything.
-        raise ConfigError(f"{file} must define get_config(), which failed: {type(error).__name__}: {error}") from error
-    if not isinstance(given, ConfigDict | Mapping):
-        raise ConfigError(f"get_config() in {file} must return a config, not {given!r}")
-    return from_dict(given)
+        raise ConfigError(f"{file} must define {function}(), which failed: {type(error).__name__}: {error}") from error
 
 
 def from_dict(given: Mapping[str, Any] | ConfigDict) -> ConfigDict:

@@ -4,6 +4,7 @@ Hosts then decode on their own. With the weights as they train, every token woul
 """
 
 import functools
+import math
 
 import jax
 from flax import nnx
@@ -39,9 +40,16 @@ def moving(policy: LanguageModel, mesh: Mesh, dtype: DTypeLike) -> LanguageModel
 
 @functools.partial(jax.jit, static_argnames=("source", "target", "dtype"))
 def move(weights: LanguageModel, source: Mesh, target: Mesh, dtype: DTypeLike) -> LanguageModel:
-    # Pinned first where they lie, so that what travels is the narrow dtype.
-    narrow = jax.lax.with_sharding_constraint(cast(weights, dtype), shardings(weights, source))
-    return jax.lax.with_sharding_constraint(narrow, shardings(weights, target))
+    """Casts them where they lie, trades shards within each host, and then gathers across hosts.
+
+    Asked for all of that at once, XLA would gather each weight whole on every chip.
+    """
+    copies, _, tensor = target.devices.shape
+    traded = mesh_of(list(target.devices.flat), (math.gcd(source.shape["data"], copies), -1, tensor))
+    weights = cast(weights, dtype)
+    for mesh in (source, traded, target):
+        weights = jax.lax.with_sharding_constraint(weights, shardings(weights, mesh))
+    return weights
 
 
 def for_decoding(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:

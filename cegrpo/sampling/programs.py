@@ -69,6 +69,15 @@ def join(trunks: Cache, row: int, length: int, suffixes: Cache, slot: int, capac
     return split_heads(jax.tree.map(joined, trunks, suffixes))
 
 
+def _write(cache: Array, entries: Float[Array, "layers slots kv_heads dim"], at: Int[Array, " slots"]) -> Array:
+    """Scatters single vectors. For one scatter of whole columns, the TPU's compiler would transpose the cache first."""
+
+    def put(vectors: Array, vector: Array, index: Array) -> Array:
+        return vectors.at[index].set(vector, mode="drop")
+
+    return jax.vmap(jax.vmap(jax.vmap(put)))(cache, entries, jnp.broadcast_to(at[:, None], entries.shape[:3]))
+
+
 @functools.partial(jax.jit, static_argnames=("decoding", "steps"), donate_argnames="suffixes")
 def decode(
     policy: LanguageModel,
@@ -82,7 +91,7 @@ def decode(
     steps: int,
 ) -> tuple[Cache, Slots, Chunk]:
     """Advances every live slot by `steps` tokens, or until it ends."""
-    decoder, everyone = policy.decoder, jnp.arange(len(slots.token))
+    decoder = policy.decoder
 
     def advance(state: tuple[Array, Cache, Slots, Chunk]) -> tuple[Array, Cache, Slots, Chunk]:
         step, suffixes, slots, chunk = state
@@ -91,12 +100,7 @@ def decode(
         hidden, new = decoder(decoder.embed(slots.token[:, None]), slots.position[:, None], read)
         # One write for all layers, after the scan, so that the scan only reads the cache and XLA never copies it.
         at = jnp.where(slots.live, slots.generated, suffixes.keys.shape[3])
-        suffixes = Cache(
-            *(
-                cache.at[:, everyone, :, at].set(entry[:, :, 0].swapaxes(0, 1), mode="drop", unique_indices=True)
-                for cache, entry in zip(suffixes, new, strict=True)
-            )
-        )
+        suffixes = Cache(*(_write(cache, entry[:, :, 0], at) for cache, entry in zip(suffixes, new, strict=True)))
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.generated)
         chosen = Chunk(*choose(decoder.logits(hidden)[:, 0], keys, allowed, decoding))
         generated = slots.generated + slots.live
@@ -104,7 +108,7 @@ def decode(
         slots = slots._replace(token=chosen.ids, position=slots.position + 1, generated=generated, live=live)
         return step + 1, split_heads(suffixes), slots, jax.tree.map(lambda a, b: a.at[step].set(b), chunk, chosen)
 
-    chunk = Chunk(*(jnp.zeros((steps, len(everyone)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))
+    chunk = Chunk(*(jnp.zeros((steps, len(slots.token)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))
     state = (jnp.int32(0), suffixes, slots, chunk)
     _, suffixes, slots, chunk = jax.lax.while_loop(lambda s: (s[0] < steps) & s[2].live.any(), advance, state)
     return suffixes, slots, chunk

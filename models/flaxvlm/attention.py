@@ -22,13 +22,13 @@ CAUSAL_PARTS = 4
 
 def has_bfloat16(device: jax.Device) -> bool:
     """Whether a device multiplies in bfloat16 itself. CPUs and GPUs before Ampere, such as the T4, do not."""
-    return device.platform == "tpu" or (_is_nvidia(device) and float(device.compute_capability) >= 8)
+    return float(device.compute_capability) >= 8 if _is_nvidia(device) else device.platform != "cpu"
 
 
 def best_kernel(device: jax.Device, dtype: DTypeLike) -> str:
     if device.platform == "tpu":
         return "splash"
-    return "cudnn" if has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16 else "xla"
+    return "cudnn" if _is_nvidia(device) and has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16 else "xla"
 
 
 def _is_nvidia(device: jax.Device) -> bool:

@@ -45,8 +45,12 @@ def mesh_of(devices: Sequence[jax.Device], shape: Sequence[int]) -> Mesh:
 
 
 def host_devices(mesh: Mesh) -> list[jax.Device]:
-    """This host's devices, in the mesh's order."""
-    return [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
+    """This host's devices, in the mesh's order. Among devices that exist only to compile for, the last host's."""
+    devices = list(mesh.devices.flat)
+    # Without hardware, libtpu misnumbers the chips of a program for the host at a v5e or v6e slice's origin.
+    real = devices[0].platform == jax.default_backend() or devices[0].platform == "cpu"
+    host = jax.process_index() if real else devices[-1].process_index
+    return [device for device in devices if device.process_index == host]
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
@@ -58,7 +62,7 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Pa
     """Applies RULES to the leading dimensions. One that the mesh does not divide stays whole."""
     return PartitionSpec(
         *(
-            RULES[axis] if axis and size % shard_count(mesh, axis) == 0 else None
+            _splitting(mesh, axis) if axis and size % shard_count(mesh, axis) == 0 else None
             for size, axis in zip(shape, axes, strict=False)
         )
     )
@@ -66,7 +70,12 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> Pa
 
 def by_rows(mesh: Mesh) -> NamedSharding:
     """Where a batch belongs."""
-    return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+    return NamedSharding(mesh, PartitionSpec(_splitting(mesh, "batch")))
+
+
+def _splitting(mesh: Mesh | AbstractMesh, axis: str) -> tuple[str, ...] | None:
+    """Without axes of size 1, as JAX writes a program's outputs. Two spellings of a layout would compile twice."""
+    return tuple(name for name in RULES[axis] if mesh.shape[name] > 1) or None
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

@@ -1,10 +1,7 @@
 """The command line from end to end, in new processes with one CPU device, as on a laptop."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 of the base model)
 import numpy as np
@@ -16,46 +13,7 @@ from cegrpo.cli.main import main
 from cegrpo.playground import BASE_MODEL
 from cegrpo.playground.problems import problems
 from cegrpo.run_folder import RunFolder
-
-
-@pytest.fixture(scope="module")
-def cli(tmp_path_factory):
-    """Runs a command and returns what it prints. The commands share what they compile."""
-    environment = os.environ | {
-        "JAX_NUM_CPU_DEVICES": "1",
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
-    }
-
-    def run(*arguments):
-        command = [sys.executable, "-P", "-m", "cegrpo", *map(str, arguments), "--json"]  # -P: the installed one.
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def smoke(cli, tmp_path_factory):
-    path = tmp_path_factory.mktemp("runs") / "smoke run"
-    cli("run", "--config=smoke", f"--workdir={path}")
-    return path
-
-
-def before_rl(smoke, destination):
-    shutil.copytree(smoke, destination)
-    shutil.rmtree(destination / "checkpoints" / "rl")
-    summary = RunFolder(destination).summary()
-    del summary["rl"]
-    RunFolder(destination).write_json("finished.json", {"sft": RunFolder(smoke).read_json("finished.json")["sft"]})
-    RunFolder(destination).write_json("summary.json", summary)
-    return destination
-
-
-def untimed(path):
-    rows = RunFolder(path).metrics()
-    return [{key: value for key, value in row.items() if not key.startswith(("seconds", "validation"))} for row in rows]
+from commands import before_rl, untimed
 
 
 def test_a_run_leaves_its_results_metrics_and_trees(smoke):

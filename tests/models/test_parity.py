@@ -173,12 +173,12 @@ def norm_in_pieces(width):
     return norm
 
 
-def in_windows(q, k, v, end, begin):
+def in_windows(q, k, v, end, begin, kernel):
     start = jnp.arange(q.shape[1]) // 16 * 16
     return attention(q, k, v, jnp.minimum(end, start + 16), jnp.maximum(begin, start))
 
 
-def over_padding(q, k, v, end, begin):
+def over_padding(q, k, v, end, begin, kernel):
     return attention(q, k, v, jnp.full_like(end, q.shape[1]), jnp.zeros_like(begin))
 
 

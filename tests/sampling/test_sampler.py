@@ -11,6 +11,8 @@ from cegrpo.sampling import programs
 from cegrpo.sampling.requests import Request
 from cegrpo.sampling.sampler import Capacity, Sampler
 from cegrpo.sampling.tokens import Decoding
+from flaxvlm.layers import shardings
+from flaxvlm.sharding import make_mesh
 from tiny import IDS
 
 GREEDY, WARM = Decoding(40), Decoding(40, temperature=0.7)
@@ -42,9 +44,11 @@ def test_greedy_tokens_are_the_likeliest_of_a_full_pass(world):
         np.testing.assert_array_equal(completion.ids, expected.argmax(-1))
 
 
-def test_sampled_logprobs_and_entropies_equal_a_full_pass_through_refills(world):
-    requests = ragged(world)
-    for request, group in zip(requests, sampler(world).sample(requests, WARM), strict=True):
+@pytest.mark.parametrize("devices", [1, 4])
+def test_sampled_logprobs_and_entropies_equal_a_full_pass_through_refills(world, devices):
+    requests, mesh = ragged(world), make_mesh(devices=jax.devices()[:devices])
+    policy = jax.device_put(world.policy, shardings(world.policy, mesh))
+    for request, group in zip(requests, sampler(world, policy).sample(requests, WARM), strict=True):
         for completion in group:
             assert_matches_a_full_pass(world, completion, temperature=0.7)
             assert len(completion.ids) == request.max_new_tokens or not completion.truncated

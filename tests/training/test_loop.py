@@ -1,9 +1,12 @@
+import signal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
+from cegrpo import hosts
 from cegrpo.config.defaults import defaults
 from cegrpo.run_folder import RunFolder
 from cegrpo.training.checkpoints import Checkpoints, _by_name
@@ -19,12 +22,20 @@ def plan(**settings):
     return Plan.of(range(9), config, seed=0)
 
 
-def count_up(folder, schedule, rewards, crash_after=None):
+def count_up(folder, schedule, rewards, crash_after=None, sigterm_in=None):
     """A stage whose one weight is the number of steps taken. Returns the steps that this call took."""
     state, taken = State({"w": jnp.zeros(())}, optax.ScaleByAdamState(jnp.zeros(()), {}, {})), []
-    with Loop(folder, "sft", schedule, rewards and (lambda policy: {"reward": rewards[int(policy["w"])]})) as loop:
+
+    def validate(policy):
+        hosts.stop_if_asked()
+        return {"reward": rewards[int(policy["w"])]}
+
+    with Loop(folder, "sft", schedule, rewards and validate) as loop:
         state = loop.resume(state)
         for step in loop:
+            hosts.stop_if_asked()
+            if step == sigterm_in:
+                signal.raise_signal(signal.SIGTERM)
             state = state._replace(policy={"w": state.policy["w"] + 1})
             loop.record(step, state, {"loss": float(state.policy["w"])})
             taken.append(step)
@@ -40,7 +51,9 @@ def best(folder):
 
 def test_each_epoch_has_every_row_in_a_new_order():
     schedule = plan(epochs=2)
-    first, second = ([row for step in steps for row in schedule.batch(step)] for steps in ((1, 2, 3), (4, 5, 6)))
+    first, second = (
+        [row for step in steps for row in schedule.share(step).values()] for steps in ((1, 2, 3), (4, 5, 6))
+    )
     assert schedule.steps == 6
     assert sorted(first) == sorted(second) == list(range(9))
     assert first != second
@@ -68,8 +81,26 @@ def test_a_failed_validation_loses_no_step(tmp_path):
     folder, schedule = RunFolder(tmp_path), plan(steps=4, validate_every=2)
     with pytest.raises(KeyError):
         count_up(folder, schedule, {4: 0.0})
-    assert count_up(folder, schedule, {4: 0.0}) == [3, 4]
-    assert [row["step"] for row in folder.metrics()] == [1, 2, 3, 4]
+    assert count_up(folder, schedule, {2: 0.9, 4: 0.0}) == [3, 4]
+    assert [(row["step"], row.get("validation/reward")) for row in folder.metrics()] == [
+        (1, None),
+        (2, 0.9),
+        (3, None),
+        (4, 0),
+    ]
+    assert best(folder) == 2
+
+
+@pytest.mark.parametrize(("during", "remaining"), [(3, [4, 5, 6]), (4, [5, 6]), (6, [])])
+def test_sigterm_saves_the_last_step_and_a_validation_that_it_cut_short_is_made_up(tmp_path, during, remaining):
+    folder, schedule = RunFolder(tmp_path), plan(steps=6, save_every=100, validate_every=2)
+    rewards = {2: 0.1, 4: 0.9, 6: 0.5}
+    with pytest.raises(hosts.Stopped), hosts.stoppable():
+        count_up(folder, schedule, rewards, sigterm_in=during)
+    assert count_up(folder, schedule, rewards) == remaining
+    expected = [(step, step, rewards.get(step)) for step in range(1, 7)]
+    assert [(row["step"], row["loss"], row.get("validation/reward")) for row in folder.metrics()] == expected
+    assert best(folder) == 4
 
 
 def test_without_validation_the_last_weights_are_the_best(tmp_path):

@@ -36,6 +36,7 @@ def picture(width, height, shade=0):
 
 
 PROBLEM = Problem("p", picture(160, 64), "Find x.", examples.ANSWER, trace=examples.TRACE, metadata={"bonus": 2})
+TWICE = {0: Start(PROBLEM), 1: Start(PROBLEM)}
 
 
 def prompter(world, processor=None, **limits):
@@ -52,7 +53,7 @@ def rewards_when_forked(rollouts, trace, answer):
     """The reward of a trace with no prefix, and then with a prefix up to each of its events."""
     ids, problem = rollouts.tokenizer.encode_response(trace), dataclasses.replace(PROBLEM, answer=answer)
     cuts = [0, *(span.start for span in event_spans(rollouts.tokenizer.pieces(ids)))]
-    sampled = [(Start(problem, tuple(ids[:cut])), [Completion(None, ids[cut:], None, None, False)]) for cut in cuts]
+    sampled = {at: (Start(problem, tuple(ids[:at])), [Completion(None, ids[at:], None, None, False)]) for at in cuts}
     groups = rollouts.score(sampled)
     assert all(group.responses == [trace] for group in groups)
     return [group.rewards[0] for group in groups]
@@ -73,29 +74,29 @@ def test_so_does_the_methods_example_under_qwens_tokenizer(world, rollouts, shar
 
 def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world, rollouts):
     decoding = Decoding(40)
-    ((_, (whole,)),) = rollouts.sample(world.policy, [Start(PROBLEM)], 1, decoding)
-    ((_, (rest,)),) = rollouts.sample(world.policy, [Start(PROBLEM, tuple(whole.ids[:12]))], 1, decoding)
+    ((_, (whole,)),) = rollouts.sample(world.policy, {0: Start(PROBLEM)}, 1, decoding).values()
+    ((_, (rest,)),) = rollouts.sample(world.policy, {0: Start(PROBLEM, tuple(whole.ids[:12]))}, 1, decoding).values()
     assert rest.trunk.ids.tolist() == [*whole.trunk.ids, *whole.ids[:12]]
     assert rest.ids.tolist() == whole.ids[12:].tolist()
     assert rest.truncated
 
 
 def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, rollouts):
-    first, second = rollouts.sample(world.policy, [Start(PROBLEM)] * 2, 2, Decoding(40, 0.7), seed=(0, 1))
+    first, second = rollouts.sample(world.policy, TWICE, 2, Decoding(40, 0.7), seed=(0, 1)).values()
     assert len({tuple(completion.ids) for completion in first[1] + second[1]}) == 4
 
 
 def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, rollouts):
-    arguments = (world.policy, [Start(PROBLEM)] * 2, 2, Decoding(40, 0.7), (0, 1))
-    surveyed = rollouts.survey(*arguments)
-    assert [g.responses for g in surveyed] == [g.responses for g in rollouts.score(rollouts.sample(*arguments))]
-    features = surveyed[0].completions[0].trunk.features
-    assert (features.nbytes, features.base) == (0, None)
+    settings = (2, Decoding(40, 0.7), (0, 1))
+    surveyed = rollouts.survey(world.policy, list(TWICE.values()), *settings)
+    scored = rollouts.score(rollouts.sample(world.policy, TWICE, *settings))
+    assert [group.responses for group in surveyed] == [group.responses for group in scored]
+    assert surveyed[0].completions[0].trunk.features.nbytes == 0 < scored[0].completions[0].trunk.features.nbytes
 
 
 def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, rollouts):
     problems = [PROBLEM, dataclasses.replace(PROBLEM, trace="ab"), dataclasses.replace(PROBLEM, trace="x" * 1024)]
-    trees = sft.trees(rollouts.prompter, problems, max_length=1024)
+    trees, _ = sft.trees(rollouts.prompter, problems, max_length=1024)
     assert [tree.branches[0].weight * len(tree.branches[0].ids) for tree in trees] == pytest.approx([0.5, 0.5])
     (batch,) = pack(trees[:1], [Shape(1, 1024, 16)])
     targets = batch.targets[batch.weights != 0]

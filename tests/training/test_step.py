@@ -17,7 +17,7 @@ from cegrpo.sampling.sampler import Capacity, Sampler
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import losses
 from cegrpo.training.packing import Shape, pack
-from cegrpo.training.step import AdamW, Objective, Trainer, _for_compute
+from cegrpo.training.step import AdamW, Objective, Trainer, _for_compute, accumulate
 from cegrpo.trees import Branch, Tree
 from flaxvlm.layers import cast, shardings
 from flaxvlm.sharding import make_mesh
@@ -120,6 +120,23 @@ def test_packed_trees_give_the_formulas_loss_and_gradient(world, groups, expecte
     assert_close(sums, expected)
 
 
+def test_sft_is_the_weighted_likelihood_and_needs_no_program_of_its_own(world, groups):
+    instance, completion = trainer(world), groups[0].completions[1]
+    trees, row = (
+        [Tree(completion.trunk, (Branch(completion.ids, 0.5),))],
+        plain.sequence(completion.trunk, completion.ids),
+    )
+    places = len(completion.trunk) - 1 + np.arange(len(completion.ids))
+    loss = lambda policy: -0.5 * plain.distributions(policy, row, world.allowed, 1.0)[places, completion.ids].sum()  # noqa: E731
+    gradients(instance, world.policy, trees)
+    programs = accumulate._cache_size()
+    sums, _ = gradients(instance, world.policy, trees, Objective())
+    assert accumulate._cache_size() == programs
+    value, gradient = jax.jit(jax.value_and_grad(loss))(world.policy)
+    np.testing.assert_allclose(sums.likelihood_loss, value, rtol=1e-5)
+    assert_close(sums, (sums.loss, gradient))
+
+
 def test_keeping_tied_groups_changes_nothing(world, groups, expected):
     tied = Tree(groups[1].completions[0].trunk, tuple(Branch(c.ids, 0.0) for c in groups[1].completions))
     assert_close(gradients(trainer(world), world.policy, [tied, *grpo.trees(groups, 1e-6)])[0], expected)
@@ -198,7 +215,7 @@ def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
     poisoned = Tree(trees[0].trunk, (dataclasses.replace(trees[0].branches[0], weight=np.inf),))
     for batch in (grpo.trees(groups[1:2], 1e-6), [poisoned]):
         state, metrics = instance.step(state, batch, RL, 1e-3)
-        assert metrics["updates"] == 0
+        assert (metrics["updates"], metrics["non_finite"]) == (0, len(batch))
         jax.tree.map(np.testing.assert_array_equal, state, before)
 
 

@@ -1,0 +1,45 @@
+"""One host of a small pod, under the real command line's handling of errors: `meet.py SCENE FOLDER`."""
+
+import signal
+import sys
+import time
+
+from cegrpo import hosts, load_config
+from cegrpo.cli import generate
+from cegrpo.cli.main import main
+from cegrpo.cli.stages import on_all_hosts
+
+scene, folder = sys.argv[1:]
+
+
+def play(args):
+    config = load_config("smoke")
+    config.hosts.timeout_seconds = 3 if "hang" in scene else 300
+    with on_all_hosts(config):
+        second = not hosts.leads()
+        hosts.gather(None, "the start", patient=True)
+        assert hosts.gather(hosts.share([1] * 7), "sharing") == [[0, 2, 4, 6], [1, 3, 5]]
+        if scene == "hang alone":
+            time.sleep(60 * second)
+        elif scene == "hang together":
+            with hosts.together("the update"):
+                time.sleep(60)
+        elif scene == "fail" and second:
+            raise ValueError("its disk is gone")
+        elif scene == "stop" and second:
+            signal.raise_signal(signal.SIGTERM)
+            hosts.stop_if_asked()
+        elif scene == "differ":
+            hosts.agree(second, "their configs")
+        elif scene == "own folders":
+            from cegrpo import progress
+            from cegrpo.run_folder import RunFolder
+
+            progress.PROBE_SECONDS = 0
+            progress.Progress(RunFolder(f"{folder}/{second}", hosts.leads()), config).require_shared()
+        hosts.gather(None, "the next step")
+    return None, ""
+
+
+generate._generate = play
+sys.exit(main(["generate", "--model=none", "--question=none"]))

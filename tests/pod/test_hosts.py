@@ -1,0 +1,98 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cegrpo import hosts, startup
+from cegrpo.config.defaults import defaults
+from cegrpo.training.loop import Plan
+from commands import pod
+
+slow = pytest.mark.slow
+
+
+def on_each_host(monkeypatch, count, function):
+    results = []
+    for index in range(count):
+        monkeypatch.setattr(hosts, "_pod", hosts._Pod(index, count))
+        results.append(function())
+    return results
+
+
+def test_work_is_shared_by_its_cost(monkeypatch):
+    costs = [100, 100, 100, 30, 100, 70, 40, 60]
+    shares = on_each_host(monkeypatch, 2, lambda: hosts.share(costs))
+    assert sorted(shares[0] + shares[1]) == list(range(8))
+    assert [sum(costs[item] for item in share) for share in shares] == [300, 300]
+
+
+def test_each_host_reads_only_its_share_of_the_same_batch(monkeypatch):
+    class Rows(list):
+        def __getitem__(self, index):
+            read.append(index)
+            return super().__getitem__(index)
+
+    settings, read = defaults().sft, []
+    settings.batch_size = 7
+    plan = Plan.of(Rows(range(20)), settings, seed=0)
+    whole = plan.share(3)
+    read.clear()
+    shares = on_each_host(monkeypatch, 3, lambda: plan.share(3))
+    assert [len(share) for share in shares] == [3, 2, 2]
+    assert shares[0] | shares[1] | shares[2] == whole
+    assert len(read) == 7
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_tpu", "expected"),
+    [
+        pytest.param({}, False, None, id="laptop"),
+        pytest.param({"SLURM_NTASKS": "8"}, False, None, id="a job array"),
+        pytest.param({}, True, {}, id="TPU VM"),
+        pytest.param({"JAX_PLATFORMS": "cpu"}, True, None, id="TPU VM's CPU"),
+        pytest.param({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_SKIP_MDS_QUERY": "true"}, True, {}, id="GKE"),
+        pytest.param({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_SKIP_MDS_QUERY": "1"}, True, None, id="Colab"),
+        pytest.param({"JAX_COORDINATOR_ADDRESS": "first:1"}, False, {}, id="Slurm"),
+    ],
+)
+def test_hosts_are_looked_for_only_where_there_may_be_some(variables, has_tpu, expected):
+    assert startup.cluster_settings(variables, has_tpu) == expected
+
+
+def test_the_compilation_cache_is_on_unless_the_user_has_a_say(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
+    startup.set_environment()
+    assert os.environ["JAX_COMPILATION_CACHE_DIR"] == str(tmp_path / "cegrpo" / "jax")
+    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": ""})
+    startup.set_environment()
+    assert os.environ["JAX_COMPILATION_CACHE_DIR"] == ""
+
+
+@pytest.mark.parametrize(
+    ("scene", "status", "message"),
+    [
+        ("stop", 143, "stopped by SIGTERM"),
+        pytest.param(
+            "hang alone", 75, "Host 1 did not come to the next step within hosts.timeout_seconds=3", marks=slow
+        ),
+        pytest.param("hang together", 75, "the update took over hosts.timeout_seconds=3", marks=slow),
+        pytest.param("fail", 75, "Host 1 ended the run: its disk is gone", marks=slow),
+        pytest.param("differ", 1, "Hosts 0 and 1 differ in their configs", marks=slow),
+        pytest.param("own folders", 1, "is not shared by all hosts", marks=slow),
+    ],
+)
+def test_the_first_host_ends_with_a_message_when_the_second_goes_wrong(scene, status, message, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("meet.py"), scene, tmp_path]
+    first, second = (
+        subprocess.Popen(command, env=os.environ | own, stderr=subprocess.PIPE, text=True) for own in pod(2, 1)
+    )
+    with first, second:
+        try:
+            said = first.communicate(timeout=200)[1]
+        finally:
+            first.kill()
+            second.kill()
+    assert message in said
+    assert first.returncode == status

@@ -1,0 +1,106 @@
+"""Adapters against the plain model whose matrices have them added in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cegrpo
+import flaxvlm
+import plain
+from cegrpo.config.loading import ConfigError
+from cegrpo.rig import Rig
+from cegrpo.sampling.layout import for_decoding
+from cegrpo.sampling.requests import Request
+from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.tokens import Decoding
+from cegrpo.training.checkpoints import _by_name
+from cegrpo.training.step import Objective
+from cegrpo.trees import Branch, Tree
+from flaxvlm import lora
+from flaxvlm.layers import cast, fill, is_matrix, map_weights, trained
+from flaxvlm.pretrained import abstract_model
+from tiny import write_tiny_model
+
+THINK = (264, 265)
+IDS = np.array([264, 5, 9, 265, 7, 264], np.int32)
+
+
+def rig_of(folder):
+    config = cegrpo.load_config("smoke")
+    config.model.source = str(folder)
+    config.lora.update(rank=3, alpha=6.0)
+    config.train.update(row_lengths=(64,), tokens_per_device=64)
+    return Rig.of(config, abstract_model(folder), jax.devices()[:1], THINK)
+
+
+def stirred(policy):
+    rng = np.random.default_rng(0)
+    return fill(
+        map_weights(lambda _, p: p[...] + 0.1 * rng.standard_normal(p.shape, np.float32), trained(policy)), policy
+    )
+
+
+def scores(world, policy):
+    return plain.along(policy, world.trunks[0], IDS, world.allowed, 1.0)[:, world.allowed]
+
+
+def test_new_adapters_change_nothing_in_the_bfloat16_base(world, tiny_folder):
+    rounded = map_weights(lambda _, p: p[...].astype(jnp.bfloat16 if is_matrix(p) else jnp.float32), world.policy)
+    policy = rig_of(tiny_folder).load_policy()
+    np.testing.assert_allclose(scores(world, policy), scores(world, cast(rounded, jnp.float32)), atol=1e-5)
+    for name, array in _by_name(policy).items():
+        assert (array.dtype == jnp.float32) == any(word in name for word in ("adapter", "norm", "bias")), name
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_merged_export_computes_what_the_adapters_do(world, tiny_folder, tied, tmp_path):
+    folder = tiny_folder if tied else write_tiny_model(tmp_path / "untied", tied=False)
+    start = cast(rig_of(folder).load_policy(), jnp.float32)
+    policy = stirred(start)
+    flaxvlm.export(
+        type(world.model)(world.model.tower, lora.merged(policy)), flaxvlm.load_processor(folder), tmp_path / "out"
+    )
+    exported = flaxvlm.load(tmp_path / "out", plain.one_device()).language
+    np.testing.assert_allclose(scores(world, policy), scores(world, exported), atol=2e-4)
+    assert np.abs(scores(world, policy) - scores(world, start)).max() > 0.5
+
+    linear = policy.decoder.layers.mlp.up_proj
+    change = exported.decoder.layers.mlp.up_proj.weight[1] - linear.weight[1]
+    np.testing.assert_allclose(change, 6 / 3 * linear.adapter.up[1] @ linear.adapter.down[1], atol=1e-6)
+    for name in ("embed_tokens", "lm_head")[: 2 - tied]:
+        before, after = (getattr(model.decoder, name).weight[...] for model in (start, exported))
+        assert tuple(np.flatnonzero((before != after).any(1))) == THINK
+
+
+def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(world, tiny_folder):
+    rig = rig_of(tiny_folder)
+    trainer, before = rig.trainer(world.allowed), _by_name(jax.device_get(rig.load_policy()))
+    state, losses = trainer.start(rig.load_policy()), []
+    for _ in range(3):
+        state, metrics = trainer.step(state, [Tree(world.trunks[0], (Branch(IDS, 1.0),))], Objective(), 3e-3)
+        losses.append(metrics["loss"])
+    assert losses[0] > losses[1] > losses[2]
+    for name, array in _by_name(state.policy).items():
+        assert np.array_equal(array, before[name]) == ("adapter" not in name), name
+    assert set(_by_name(state.adam.mu)) == {name for name in before if "adapter" in name}
+
+    sampler = Sampler(state.policy, world.tokenizer, Capacity(slots=1, prefill_tokens=1), jnp.float32)
+    ((sampled,),) = sampler.sample([Request(world.trunks[0])], Decoding(8))
+    expected = plain.along(lora.merged(state.policy), sampled.trunk, sampled.ids, world.allowed, 1.0)
+    np.testing.assert_allclose(sampled.logprobs, expected.max(-1), atol=2e-4)
+
+
+def test_on_one_chip_the_sampler_shares_the_base(tiny_folder):
+    policy = rig_of(tiny_folder).load_policy()
+    tables = (p.decoder.embed_tokens.weight.get_value() for p in (policy, for_decoding(policy, jnp.float32)))
+    assert len({table.unsafe_buffer_pointer() for table in tables}) == 1
+
+
+def test_a_text_of_several_tokens_is_refused(world, tiny_folder):
+    config = rig_of(tiny_folder).config
+    config.lora.tokens = ("<think>", "</think>")
+    assert Rig.here(config, world.processor).policy.decoder.embed_tokens.adapter.ids == THINK
+    config.lora.tokens = ("<think>", "<plan>")
+    with pytest.raises(ConfigError, match="'<plan>', which is not one token"):
+        Rig.here(config, world.processor)
