@@ -65,7 +65,8 @@ def stop_and_resume(out, rows, stop_with, resume):
     return status
 
 
-@pytest.mark.parametrize("stop_with", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stop_with", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_synthesis_resumes_without_paying_twice(tmp_path, capsys, stop_with):
     assert stop_and_resume(tmp_path / "out", 4, stop_with, main) == (130 if stop_with == signal.SIGINT else -stop_with)
     printed = capsys.readouterr().out
