@@ -10,10 +10,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from cegrpo.data.parallel import in_parallel
 from cegrpo.evaluation import statistics
 from cegrpo.evaluation.extraction import perception
-from cegrpo.evaluation.judges import CONCURRENCY, MAX_ROUNDS, Ask
+from cegrpo.evaluation.judges import MAX_ROUNDS, Ask, ask_all
 from cegrpo.evaluation.store import Row
 from cegrpo.evaluation.summary import as_dict
 from cegrpo.reward.sandbox.drawing import Drawing
@@ -61,7 +60,7 @@ def redraw(rows: Sequence[Row], samples: int, draw_all: DrawAll, recall: Recall 
         batch = cases[start : start + _BATCH]
         drawings = iter(draw_all([code for _, code in batch if code]))
         drawn = [(row, next(drawings) if code else "it has no perception program") for row, code in batch]
-        results += in_parallel(scored, drawn, CONCURRENCY)
+        results += ask_all(scored, drawn, "score")
     return results
 
 

@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tqdm.auto import tqdm
-
-from cegrpo.data.parallel import in_parallel
 from cegrpo.evaluation import judges
 from cegrpo.evaluation.extraction import plain_answer
 from cegrpo.evaluation.store import Response, Row
@@ -64,10 +61,7 @@ def grade_rows(rows: Sequence[Row], plain: bool, tolerance: float, panel: Sequen
         verdict = judges.agreed(votes)
         return dataclasses.replace(mark, correct=mark.by_rules if verdict is None else verdict, votes=votes)
 
-    marks = iter([mark for _, _, mark in cases])
-    if panel:
-        asked = in_parallel(judged, cases, judges.CONCURRENCY)
-        marks = iter([*tqdm(asked, "judge", len(cases), leave=False, disable=None)])
+    marks = iter(judges.ask_all(judged, cases, "judge") if panel else [mark for _, _, mark in cases])
     return [
         Graded(
             row.id,

@@ -1,16 +1,16 @@
 """What the model is shown of a diagram: the image, code that redraws it, or a description."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from cegrpo.data.parallel import in_parallel
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.records import as_text
 from cegrpo.data.tables import entries
 from cegrpo.evaluation.extraction import perception
-from cegrpo.evaluation.judges import CONCURRENCY, Ask
+from cegrpo.evaluation.judges import Ask, ask_all
 from cegrpo.evaluation.responses import Suite
 from cegrpo.evaluation.store import GIVEN, Store
 
@@ -25,6 +25,7 @@ _REQUESTS = {
 }
 _HEADINGS = {"code": "This program draws the diagram:", "description": "A description of the diagram:"}
 _FENCED = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+log = logging.getLogger(__name__)
 
 
 def kind_of(condition: str) -> str | None:
@@ -68,7 +69,7 @@ def kept(store: Store, file: str, suites: Sequence[Suite], write: Callable[[Path
     for suite in suites:
         if all(row["benchmark"] != suite.name for row in saved):
             images = {problem.id: problem.image for problem in suite.problems if problem.image is not None}
-            texts = zip(images, in_parallel(write, images.values(), CONCURRENCY), strict=True)
+            texts = zip(images, ask_all(write, [*images.values()], suite.name), strict=True)
             saved += [{"benchmark": suite.name, "id": id, "text": text} for id, text in texts]
             store.write(file, saved)
     return {suite.name: {r["id"]: r["text"] for r in saved if r["benchmark"] == suite.name} for suite in suites}
@@ -82,6 +83,7 @@ def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
     """
     known = {name: set(own) for name, own in ids.items()}
     texts: Texts = {name: {} for name in ids}
+    strays = []
     for entry in entries(file):
         try:
             if isinstance(entry.record, DataError):
@@ -90,11 +92,15 @@ def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
             names = [name for name in known if id in known[name] and benchmark.lower() in ("", name)]
             if len(names) > 1:
                 raise DataError(f'id {id!r} is in both {names[0]} and {names[1]}; add a "benchmark" to each row')
+            if not names:
+                strays.append(f"{entry.name}, with benchmark {benchmark!r:.40} and id {id!r:.40}")
             for name in names:
                 if texts[name].setdefault(id, text) != text:
                     raise DataError(f"id {id!r} has another text in an earlier row")
         except DataError as error:
             raise DataError(f"{file}, {entry.name}: {error}") from None
+    if strays:
+        log.warning("%s: %d rows are for no problem here, such as %s", file, len(strays), strays[0])
     for name, own in ids.items():
         if not any(texts[name].values()):
             raise DataError(f"{file} has no text for {name}, whose first id is {own[0]!r}")

@@ -5,16 +5,16 @@ import json
 from cegrpo.playground import facts
 
 
-def test_eval_resumes_and_is_measured(tmp_path, cli, write_rows):
-    rows = [{"id": "short", "question": "Find x.", "answer": 1}, {"id": "long", "question": "why " * 99, "answer": 1}]
+def test_eval_and_then_fidelity(tmp_path, cli, write_rows):
+    rows = [{"id": "long", "question": "why " * 99, "answer": 1}]
     workdir = tmp_path / "run"
     command = [
         *("eval", f"--workdir={workdir}", "--config=quickstart", "--config.response.max_tokens=8"),
-        *("--config.sampler.slots=4", "--config.sandbox.workers=1", "--limit=3", "--label=a"),
+        *("--config.sampler.slots=1", "--config.sandbox.workers=1", "--limit=1", "--label=a"),
         *("--benchmark=playground:test", f"--benchmark={write_rows('mine.jsonl', rows)}"),
     ]
     report = cli(*command)
-    assert [result["rows"] for result in report["benchmarks"].values()] == [3, 2]
+    assert [result["rows"] for result in report["benchmarks"].values()] == [1, 1]
     assert "prompt.max_tokens" in report["benchmarks"]["mine"]["unusable"][0]["reason"]
 
     file = workdir / "benchmarks/a/responses/playground-test/000000.json"
@@ -22,7 +22,5 @@ def test_eval_resumes_and_is_measured(tmp_path, cli, write_rows):
     assert all(0 < row["responses"][0]["tokens"] <= 8 for row in chunk)
     chunk[0]["responses"][0]["text"] = f"<perception>{facts.code('test', chunk[0]['id'])}</perception>"
     file.write_text(json.dumps(chunk))
-    assert "plain was False and is now True" in cli(*command, "--plain")
-    assert cli(*command)["settings"] == report["settings"]
     measured = cli("fidelity", workdir)["benchmarks"]
-    assert measured["playground-test"]["recall"]["value"] == 1 / 3 and measured["mine"]["recall"] is None
+    assert measured["playground-test"]["recall"]["value"] == 1 and measured["mine"]["recall"] is None

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 
@@ -73,7 +74,10 @@ def test_facts_are_found_in_any_drawing_of_them(sandbox, old, new, lost):
     assert len(scores) == 10 and {fact: score for fact, score in scores.items() if score < 1} == lost
 
 
-def test_a_judge_lists_facts_and_scores_the_render(run, quiz, cli, write_rows):
+def test_a_judge_lists_facts_and_scores_the_render(run, quiz, cli, write_rows, sandbox, monkeypatch):
+    monkeypatch.setattr(
+        "cegrpo.reward.sandbox.Sandbox", lambda **_: contextlib.nullcontext(sandbox)
+    )  # Saves its start.
     codes = {"1": PLOT, "2": PLOT.replace("r-", "b-"), "3": "raise ValueError('|<b>')"}
     run.say = lambda problem, draw: f"<perception>{codes[problem.id]}</perception>" if problem.id in codes else ""
     run.evaluate(quiz, "--limit=4")

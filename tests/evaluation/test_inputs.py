@@ -49,10 +49,11 @@ def test_the_playground_knows_its_own_code(run):
     assert "# angle BAC" in run.calls[0].problems[0].question
 
 
-def test_reads_texts_as_people_save_them(tmp_path):
+def test_reads_texts_as_people_save_them(tmp_path, caplog):
     file = tmp_path / "texts.csv"
     file.write_bytes('\ufeffID;Benchmark;Text\r\n1;a;"x\r\ny"\r\n\r\n1;B;z\r\n9;;unused\r\n'.encode())
     assert read_texts(file, {"a": ["1"], "b": ["1"]}) == {"a": {"1": "x\ny"}, "b": {"1": "z"}}
+    assert "1 rows are for no problem here" in caplog.text
 
 
 @pytest.mark.parametrize(
