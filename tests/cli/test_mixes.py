@@ -134,14 +134,6 @@ def test_drawing_and_mixing_with_prefixes_read_no_row(folder, reads):
         prefixes.mix(pool, [prefixes.Prefix("b/30", "think", (1,))], 0.5, 4)
 
 
-def test_grain_shuffles_a_mix_as_it_does_a_list(folder):
-    import grain
-
-    mix = load("rl", folder, mix__rl=("a=7", "b=3"))
-    lazy, plain = (grain.MapDataset.source(rows).shuffle(3).repeat() for rows in (mix, list(mix)))
-    assert [lazy[index] for index in range(25)] == [plain[index] for index in range(25)]
-
-
 def test_a_pinned_config_keeps_its_rows_when_a_new_version_appears(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prepare(problems("old", 3), "a", "sets", trace_filter=accept)

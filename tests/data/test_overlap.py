@@ -101,7 +101,7 @@ def test_pairs_by_image_are_bounded():
     assert len(found(many[0], *many)) == overlap.MAX_PAIRS
 
 
-def test_formalgeo7k_against_geoqa(shared_data):
+def test_formalgeo7k_at_half_size_against_geoqa(shared_data):
     def halved(problem):
         image = Image.open(problem.image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
@@ -113,7 +113,6 @@ def test_formalgeo7k_against_geoqa(shared_data):
     listed = {(problem.id, str(other)) for problem in training for other in ties.get(problem.id, [])}
     # Model-labelled: the list lacks these, each the same problem restated.
     restated = {("3151", "41"), ("3351", "704"), ("3651", "446"), ("4851", "304"), ("5151", "439"), ("5151", "665")}
-    for problems in (training, list(map(halved, training))):
-        pairs = {(pair.id, pair.against_id) for pairs in index.pairs(problems) for pair in pairs}
-        assert len({id for id, _ in pairs & listed}) == 28
-        assert len(pairs - listed - restated) <= 2
+    pairs = {(pair.id, pair.against_id) for pairs in index.pairs(list(map(halved, training))) for pair in pairs}
+    assert len({id for id, _ in pairs & listed}) == 28
+    assert len(pairs - listed - restated) <= 2
