@@ -117,7 +117,7 @@ class Run(contextlib.ExitStack):
         pool = prefixes.loads(saved) if saved and settings.prefix_share else []
         starts = prefixes.mix(self._problems("rl"), pool, settings.prefix_share, settings.max_prefix_repeats)
         room = self.config.response.max_tokens
-        plan = Plan.of(starts, settings, self.config.seed, cost=lambda row: room - len(starts[row].prefix))
+        plan = Plan.of(starts, settings, self.config.seed, cost=lambda row: room - starts.prefix_length(row))
         with self._training("rl", plan, start) as (loop, state):
             rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state)
 

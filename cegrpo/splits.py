@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
+from cegrpo import hosts
 from cegrpo.data import mixes, sources
 from cegrpo.data.prepared import Prepared, Rows
 from cegrpo.data.problem import DataError, Problem, Skipped
@@ -109,8 +110,11 @@ def _unfit(problems: Sequence[Problem], name: str, data: ConfigDict) -> list[str
 def _filtered(split: Split, scorer: Scorer) -> Split:
     """Without the traces that fail the trace filter. Prepared data went through it once and for all."""
     if not isinstance(split.problems, Rows):
-        items = [(problem.trace or "", problem.answer, problem.grading_choices) for problem in split.problems]
-        return _without(split, scorer.rejections(items))
+        # Shared out, which also gives all hosts one verdict on a program that is near its time limit.
+        mine = {index: split.problems[index] for index in hosts.share([1] * len(split.problems))}
+        own = scorer.rejections([(p.trace or "", p.answer, p.grading_choices) for p in mine.values()])
+        reasons = collections.ChainMap(*hosts.gather(dict(zip(mine, own, strict=True)), "filtering the traces"))
+        return _without(split, [reasons[index] for index in range(len(split.problems))])
     if raw := [data_set.place for data_set in split.problems.sets if not data_set.traces_filtered]:
         raise DataError(f"{raw[0]} was prepared --unfiltered: prepare it again, or set data.filter_traces=False")
     return split

@@ -16,6 +16,7 @@ source "$VENV/bin/activate"
 wanted=$(cat "$ROOT/requirements.txt" "$ROOT/pyproject.toml" | cksum)
 if [ "$(cat "$VENV/installed" 2>/dev/null)" != "$wanted" ]; then
   echo "Installing into $VENV" >&2
-  pip install --quiet --requirement "$ROOT/requirements.txt" --editable "$ROOT"
+  # Compiling every module would take minutes, and most are never imported.
+  pip install --quiet --no-compile --requirement "$ROOT/requirements.txt" --editable "$ROOT"
   echo "$wanted" >"$VENV/installed"
 fi

@@ -19,7 +19,7 @@ class Commands:
     """Each process has one CPU device, as on a laptop, unless told otherwise. All share what they compile."""
 
     def __init__(self, cache):
-        self.environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_COMPILATION_CACHE_DIR": str(cache)}
+        self._own = {"JAX_NUM_CPU_DEVICES": "1", "JAX_COMPILATION_CACHE_DIR": str(cache)}
 
     def __call__(self, *arguments, status=0, **variables):
         """What the command prints."""
@@ -27,8 +27,9 @@ class Commands:
 
     def start(self, *arguments, **variables):
         command = [sys.executable, "-P", "-m", "cegrpo", *map(str, arguments), "--json"]  # -P: the installed one.
+        environment = os.environ | self._own | variables
         errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        process = subprocess.Popen(command, env=self.environment | variables, stdout=subprocess.PIPE, stderr=errors)
+        process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors)
         process.errors = errors
         return process
 

@@ -68,6 +68,8 @@ def on_all_hosts(config: ConfigDict) -> Iterator[None]:
 
 
 def _stage(args: argparse.Namespace) -> Output:
+    if args.command == "eval":
+        benchmarks.check_flags(args)
     on_benchmarks = args.command == "eval" and bool(args.benchmark)
     config = given_config(args, with_data=args.command != "export" and not on_benchmarks)
     with on_all_hosts(config):

@@ -9,7 +9,6 @@ from ml_collections import ConfigDict
 
 from cegrpo.config.loading import ConfigError, flatten
 from cegrpo.credit.selectors import SELECTORS
-from cegrpo.data import mixes
 from cegrpo.reward.score import RewardWeights
 
 STAGES = ("base", "sft", "harvest", "rl")
@@ -61,9 +60,9 @@ _HARMLESS = (
 )
 # The first stage that a key bears on. Any other key bears on all of them.
 _FIRST_STAGE = {
-    "harvest": "harvest.* rl.temperature rl.top_k rl.top_p",
+    "harvest": "harvest.* data.mix.rl rl.temperature rl.top_k rl.top_p",
     "rl": "rl.*",
-    "sft": "sft.* optimizer.* train.* data.*sft data.*rl* data.*validation data.theorems data.*trace*",
+    "sft": "sft.* optimizer.* train.* data.*sft data.*rl* data.*validation data.theorems data.*trace* data.prepared",
 }
 
 
@@ -122,6 +121,8 @@ def _conflicts(config: ConfigDict) -> list[str]:
 
 
 def _data_faults(config: ConfigDict) -> list[str]:
+    from cegrpo.data import mixes
+
     data = config.data
     if faults := mixes.check(data):
         return faults

@@ -11,7 +11,6 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from cegrpo.config.defaults import defaults
-from cegrpo.data import mixes, sources
 
 
 class ConfigError(ValueError):
@@ -79,6 +78,7 @@ def apply_flags(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
 
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """A copy in which each path that exists is absolute, so that a run resumes from any directory."""
+    from cegrpo.data import mixes, sources  # They bring NumPy, which `import cegrpo` does without.
 
     def absolute(text: str) -> str:
         path = Path(text).expanduser()

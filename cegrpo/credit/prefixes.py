@@ -49,7 +49,7 @@ def cut(responses: Sequence[Response], selector: str, selection: Selection, rng:
     return prefixes
 
 
-def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, max_repeats: int) -> Sequence[Start]:
+def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, max_repeats: int) -> "Starts":
     """Every problem once, and prefixes repeated evenly until they are `share` of all. A share of 1 is them alone.
 
     A problem is taken from `problems` only when its start is asked for.
@@ -59,17 +59,17 @@ def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, m
         raise DataError(f"The prefix pool was harvested from problem {lost}, which the RL data no longer holds")
     pool = [(where[prefix.problem], prefix.ids) for prefix in prefixes]
     if share == 1:
-        return _Starts(problems, pool, ordinary=0, prefixed=len(pool))
+        return Starts(problems, pool, ordinary=0, prefixed=len(pool))
     wanted = round(len(problems) * share / (1 - share))
     prefixed = min(len(pool) * max_repeats, wanted)
     if prefixed < wanted:
         reached = prefixed / (prefixed + len(problems))
         log.warning("%d prefixes make only %.0f%% of the RL prompts: harvest more problems", len(pool), 100 * reached)
-    return _Starts(problems, pool, len(problems), prefixed)
+    return Starts(problems, pool, len(problems), prefixed)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Starts(Sequence[Start]):
+class Starts(Sequence[Start]):
     """The ordinary prompts, and then round after round of the pool, whose entries are a position and a prefix."""
 
     problems: Sequence[Problem] = dataclasses.field(repr=False)
@@ -84,8 +84,15 @@ class _Starts(Sequence[Start]):
         index = range(len(self))[key]
         if isinstance(index, range):
             return [self[each] for each in index]
-        position, ids = (index, ()) if index < self.ordinary else self.pool[(index - self.ordinary) % len(self.pool)]
+        position, ids = self._entry(index)
         return Start(self.problems[position], ids)
+
+    def prefix_length(self, index: int) -> int:
+        """Without reading the problem."""
+        return len(self._entry(index)[1])
+
+    def _entry(self, index: int) -> tuple[int, tuple[int, ...]]:
+        return (index, ()) if index < self.ordinary else self.pool[(index - self.ordinary) % len(self.pool)]
 
 
 def dumps(prefixes: Sequence[Prefix]) -> str:

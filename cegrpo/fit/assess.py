@@ -110,7 +110,7 @@ def _advice(program: Program, rig: Rig, capacity: int, excess: int) -> str:
             "or a smaller model.source, or lower prompt.max_tokens and response.max_tokens"
         )
     fewer = 1 << slots.bit_length() - 1
-    return f"The sampler's cache does not fit: set sampler.slots={fewer}, or lower response.max_tokens or prompt.max_tokens"
+    return f"The cache does not fit: set sampler.slots={fewer}, or lower response.max_tokens or prompt.max_tokens"
 
 
 def describe(result: dict[str, Any]) -> str:

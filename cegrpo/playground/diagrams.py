@@ -20,7 +20,7 @@ def draw(puzzle: Puzzle, rng: np.random.Generator) -> Image.Image:
     canvas, background, label = _background(puzzle.figure)
     canvas.restore_region(background)
     for name, value in puzzle.labels.items():
-        label.set(position=_label_place(puzzle.figure, name) + rng.uniform(-JITTER, JITTER, 2), text=_text(name, value))
+        label.set(position=label_place(puzzle.figure, name) + rng.uniform(-JITTER, JITTER, 2), text=_text(name, value))
         label.draw(canvas.get_renderer())
     return Image.fromarray(np.array(canvas.buffer_rgba())[..., :3])
 
@@ -40,7 +40,7 @@ def program(points: dict[str, tuple[int, int]], paths: tuple[str, ...], labels: 
 
 def perception(puzzle: Puzzle) -> list[str]:
     figure = puzzle.figure
-    labels = [label_line(name, value, *map(round, _label_place(figure, name))) for name, value in puzzle.labels.items()]
+    labels = [label_line(name, value, *map(round, label_place(figure, name))) for name, value in puzzle.labels.items()]
     return program(figure.points, figure.paths, labels)
 
 
@@ -57,7 +57,7 @@ def _text(name: str, value: int) -> str:
 
 
 @functools.cache
-def _label_place(figure: Figure, name: str) -> np.ndarray:
+def label_place(figure: Figure, name: str) -> np.ndarray:
     """Above a length's middle, or on an angle's bisector: the narrower the angle, the farther out."""
     points = np.array([figure.points[point] for point in name], float)
     if len(name) == 2:

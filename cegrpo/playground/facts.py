@@ -83,4 +83,4 @@ def _owner(puzzle: Puzzle, points: Mapping[str, Point], place: Point) -> str | N
     true = np.array([complex(*figure.points[name]) for name in points])
     laid = np.array([place, 1]) @ np.linalg.lstsq(drawn, true)[0]
     names = " ".join(figure.tasks).split()
-    return min(names, key=lambda name: abs(complex(*diagrams._label_place(figure, name)) - laid))
+    return min(names, key=lambda name: abs(complex(*diagrams.label_place(figure, name)) - laid))

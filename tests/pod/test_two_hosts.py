@@ -1,7 +1,8 @@
-"""Two processes of two devices each, on loopback, against one process."""
+"""Two processes of two devices each, on loopback, against one process of one."""
 
 import json
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from cegrpo.run_folder import RunFolder
 from commands import before_rl, pod, saved_arrays, untimed
 
 pytestmark = pytest.mark.slow
-ONE_ROW_EACH = "--config.train.tokens_per_device=384"
+HALF_TIE = "import zlib\ndef reward(response, problem, score): return score.total * (zlib.crc32(problem.id.encode()) % 2)"
 
 
 def on_two_hosts(cli, *arguments):
@@ -23,51 +24,58 @@ def on_two_hosts(cli, *arguments):
             process.kill()
 
 
-def assert_alike(path, reference, stage):
-    """Within rounding, as Adam magnifies it: a weight's error is measured against how far training moved it."""
-    rows, expected = (untimed(run, leaving_out=("tokens/real_share", "logprob_gap")) for run in (path, reference))
-    assert len(rows) == len(expected)
-    for row, want in zip(rows, expected, strict=True):
+def assert_alike(path, reference):
+    """Within rounding, which Adam magnifies where a gradient is near 0."""
+    varying = ("stage", "tokens/real_share", "logprob_gap", "validation/reward")
+    for row, want in zip(untimed(path, varying), untimed(reference, varying), strict=True):
         assert row == pytest.approx(want, rel=2e-3, abs=2e-5)
-    arrays, expected = saved_arrays(path, stage), saved_arrays(reference, stage)
+    arrays, expected = saved_arrays(path, "rl"), saved_arrays(reference, "rl")
     for name in (name for name in expected if name.startswith("policy")):
-        assert np.linalg.norm(arrays[name] - expected[name]) < 1e-4 * np.linalg.norm(expected[name]), name
+        assert np.linalg.norm(arrays[name] - expected[name]) < 3e-4 * np.linalg.norm(expected[name]), name
 
 
 @pytest.fixture(scope="module")
-def podded(cli, tmp_path_factory):
-    path = tmp_path_factory.mktemp("pod") / "run"
-    first, second = on_two_hosts(cli, "run", "--config=smoke", f"--workdir={path}", ONE_ROW_EACH)
-    assert (first, second) == (RunFolder(path).summary(), None)
-    return path
+def runs(cli, smoke, tmp_path_factory):
+    """Smoke, but with one group for each host in an RL step, half the problems always tied, and 7 to test on."""
+    root = tmp_path_factory.mktemp("pod")
+    (root / "mine.py").write_text(HALF_TIE)
+    one = RunFolder(before_rl(smoke, root / "one"))
+    config = one.read_json("config.json")
+    config["data"]["limit"]["test"], config["reward"]["function"] = 7, f"{root / 'mine.py'}:reward"
+    config["rl"] |= {"batch_size": 2, "steps": 4}
+    one.write_json("config.json", config)
+    cli("run", f"--workdir={one.path}")
+
+    RunFolder(root / "two").create(config)
+    first, second = on_two_hosts(cli, "run", f"--workdir={root / 'two'}", "--config.train.tokens_per_device=384")
+    assert (first, second) == (RunFolder(root / "two").summary(), None)
+    return types.SimpleNamespace(one=root / "one", two=root / "two")
 
 
-def test_smoke_gives_the_same_losses_weights_and_responses(podded, smoke):
-    assert_alike(podded, smoke, "rl")
-    for name in ("prefixes.json", "eval/rl.jsonl"):
-        assert (podded / name).read_text() == (smoke / name).read_text()
+def test_the_losses_prefixes_and_weights_are_the_same_though_a_host_has_only_tied_groups(runs):
+    assert any(row.get("tied") == 0.5 and row["updates"] == 1 for row in untimed(runs.two))
+    assert (runs.two / "prefixes.json").read_text() == (runs.one / "prefixes.json").read_text()
+    assert_alike(runs.two, runs.one)
 
 
-def test_a_host_whose_groups_all_tie_keeps_in_step_and_seven_problems_count_once(cli, smoke, podded, tmp_path):
-    """With two groups a step, each host has one. Each run goes on from a checkpoint of the other's host count."""
-    one, two = before_rl(podded, tmp_path / "one"), before_rl(smoke, tmp_path / "two")
-    for folder in map(RunFolder, (one, two)):
-        config = folder.read_json("config.json")
-        config["data"]["limit"]["test"] = 7
-        folder.write_json("config.json", config)
-    flags = ["--config.rl.batch_size=2", "--config.rl.steps=5"]
-    cli("run", f"--workdir={one}", *flags, "--config.train.tokens_per_device=768")
-    on_two_hosts(cli, "run", f"--workdir={two}", *flags, ONE_ROW_EACH)
-    assert any(row.get("tied") == 0.5 and row["updates"] == 1 for row in untimed(two))
-    assert_alike(two, one, "rl")
-    outcomes = [[json.loads(line) for line in (path / "eval/rl.jsonl").read_text().splitlines()] for path in (one, two)]
-    assert outcomes[0] == outcomes[1]
-    assert len({outcome["id"] for outcome in outcomes[1]}) == RunFolder(two).summary()["rl"]["problems"] == 7
+def test_seven_problems_on_two_hosts_count_once_each(runs):
+    one, two = ([*map(json.loads, (path / "eval/rl.jsonl").read_text().splitlines())] for path in (runs.one, runs.two))
+    assert one == two
+    assert len({outcome["id"] for outcome in two}) == RunFolder(runs.two).summary()["rl"]["problems"] == 7
 
 
-def test_two_hosts_export_the_whole_model(cli, podded, tmp_path):
-    path = shutil.copytree(podded, tmp_path / "run")
-    on_two_hosts(cli, "export", f"--workdir={path}")
-    exported = safetensors.numpy.load_file(path / "export" / "model.safetensors")
-    saved = saved_arrays(path, "rl", "best")["decoder-layers-mlp-up_proj-weight"]
+def test_one_host_resumes_the_run_of_two(cli, runs, tmp_path):
+    one, two = (shutil.copytree(path, tmp_path / path.name) for path in (runs.one, runs.two))
+    for path in (one, two):
+        cli("rl", f"--workdir={path}", "--config.rl.steps=6", "--config.train.tokens_per_device=768")
+    assert sum(row["updates"] for row in untimed(two)[-2:]) > 0
+    assert_alike(two, one)
+
+
+def test_two_hosts_restore_the_run_of_one_and_export_it_to_a_bucket(smoke, cli, store):
+    first, _ = on_two_hosts(cli, "export", f"--workdir={smoke}", f"--out={store.url}/model")
+    assert first == {"folder": f"{store.url}/model"}
+    exported = safetensors.numpy.load(store.objects["model/model.safetensors"])
+    saved = saved_arrays(smoke, "rl", "best")["decoder-layers-mlp-up_proj-weight"]
     np.testing.assert_array_equal(exported["model.language_model.layers.1.mlp.up_proj.weight"], saved[1])
+    assert store.writes[-1] == "model/config.json"

@@ -1,0 +1,51 @@
+"""The self-test, and a LoRA run in a bucket."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import cegrpo
+from cegrpo import selftest
+from cegrpo.fit.assess import rig_for
+from cegrpo.playground.problems import problems
+from flaxvlm import attention, kernels
+
+
+@pytest.mark.slow
+def test_the_selftest_passes_here(cli, tmp_path):
+    result = cli("selftest", "--config=smoke", f"--workdir={tmp_path}")
+    assert [check["name"] for check in result["checks"] if check["passed"]] == [
+        "storage", "sandbox", "kernel", "gap", "gradient", "throughput",
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_the_selftest_catches_a_kernel_that_lets_a_branch_see_its_sibling(monkeypatch):
+    def causal(q, k, v, begin, end):
+        return selftest._dense(kernels.visible(begin, end.max(-1, keepdims=True) + 0 * end), q, k, v)
+
+    monkeypatch.setitem(attention.FUSED, "splash", causal)
+    config = cegrpo.load_config("smoke")
+    config.model.attention = "splash"
+    assert not selftest._kernel(rig_for(config, jax.devices()[:1])).passed
+
+
+@pytest.mark.slow
+def test_lora_trains_in_a_bucket_and_its_export_answers_as_the_run_did(cli, store, tmp_path):
+    workdir, flags = f"--workdir={store.url}/run", ["--config.lora.rank=8", "--config.sft.learning_rate=3e-3"]
+    flags += ["--config.sft.steps=12", "--config.rl.prefix_share=0", "--config.data.limit.test=2", "--config.data.validation="]
+    summary = cli("run", "--config=smoke", workdir, *flags)
+    rows = [json.loads(line) for line in store.objects["run/metrics.jsonl"].splitlines()]
+    assert [row["stage"] for row in rows] == ["sft"] * 12 + ["rl"] * 2
+    assert np.mean([row["loss"] for row in rows[9:12]]) < 0.7 * rows[0]["loss"]
+    assert summary == json.loads(store.objects["run/summary.json"])
+    assert sum(len(data) for name, data in store.objects.items() if "sft/best" in name) < 600_000  # The base has 4 MB.
+
+    cli("export", workdir, f"--out={tmp_path / 'model'}")
+    (problem,) = problems("test", 1)
+    (tmp_path / "diagram.png").write_bytes(problem.image)
+    flags = [f"--model={tmp_path / 'model'}", f"--image={tmp_path / 'diagram.png'}", f"--question={problem.question}"]
+    base, tuned = (json.loads(store.objects[f"run/eval/{stage}.jsonl"].splitlines()[0]) for stage in ("base", "rl"))
+    assert cli("generate", *flags, "--max_new_tokens=320")["text"] == tuned["response"] != base["response"]
