@@ -1,5 +1,6 @@
 """A config laid out on devices. A run fills it with weights, and `cegrpo fit` compiles for it without any."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -87,7 +88,7 @@ class Rig:
     def precision(self) -> Any:
         """A context in which float32 means float32. By default, accelerators round a matmul's inputs."""
         exact = self.dtype == jnp.float32 and self.mesh.devices.flat[0].platform != "cpu"
-        return jax.default_matmul_precision("highest" if exact else jax.config.jax_default_matmul_precision)
+        return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
     def _read(self, like: Any, prefix: str) -> Any:
         return read_weights(model_source(self.config.model.source), like, prefix)

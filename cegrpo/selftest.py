@@ -96,7 +96,7 @@ def _kernel(rig: Rig) -> Check:
     @jax.jit
     def error(q: Any, k: Any, v: Any, cotangent: Any, end: Any, begin: Any) -> jax.Array:
         out, backward = jax.vjp(lambda *qkv: attention(*qkv, end, begin, kernel), q, k, v)  # type: ignore[call-arg]
-        mask = kernels.visible(index if begin is None else begin, end)
+        mask = kernels.visible(jnp.arange(LENGTH) if begin is None else begin, end)
         wide = (x.astype(jnp.float32) for x in (q, k, v))
         plain, plain_backward = jax.vjp(lambda *qkv: _dense(mask, *qkv), *wide)
         pairs = zip((out, *backward(cotangent)), (plain, *plain_backward(cotangent.astype(jnp.float32))), strict=True)

@@ -136,9 +136,9 @@ def _training(rig: Rig, state: step.State) -> Iterator[Program]:
         given = (*arguments, step.Objective().terms(first=True), rig.dtype, trainer.remat)
         name, beside = "step (SFT and RL)", (state.adam, rig.tower)
         yield Program("step", name, shape.rows * hosts, shape.length, rig.mesh, step.accumulate, given, beside)
-    given = (trained(state), gradients, np.float32(0), trainer.optimizer)
+    taken = (trained(state), gradients, np.float32(0), trainer.optimizer)
     yield Program(
-        "update", "update", 0, 0, rig.mesh, step.update, given, (_without(state, gradients).policy, rig.tower)
+        "update", "update", 0, 0, rig.mesh, step.update, taken, (_without(state, gradients).policy, rig.tower)
     )
 
 

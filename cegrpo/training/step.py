@@ -30,7 +30,8 @@ class Objective:
     clip: tuple[float, float] | None = None
 
     def terms(self, first: bool) -> "Terms":
-        return Terms(*np.float32([self.temperature, *(self.clip or (1, 1))]), np.bool_(first))
+        low, high = self.clip or (1, 1)
+        return Terms(np.float32(self.temperature), np.float32(low), np.float32(high), np.bool_(first))
 
 
 class Terms(NamedTuple):

@@ -31,11 +31,11 @@ def test_ten_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys):
         process = cli.start(*command)
         while not condition():
             assert process.poll() is None, cli.finish(process)
-            time.sleep(0.003)
+            time.sleep(0.01)
         return process
 
     def rows():
-        return len(folder.metrics())
+        return (folder.read_text("metrics.jsonl") or "").count("\n")
 
     def kill(process):
         process.kill()

@@ -12,7 +12,7 @@ from cegrpo.run_folder import RunFolder
 from commands import before_rl, pod, saved_arrays, untimed
 
 pytestmark = pytest.mark.slow
-HALF_TIE = "import zlib\ndef reward(response, problem, score): return score.total * (zlib.crc32(problem.id.encode()) % 2)"
+HALF_TIE = "import zlib\ndef reward(text, problem, score): return score.total * (zlib.crc32(problem.id.encode()) % 2)"
 
 
 def on_two_hosts(cli, *arguments):

@@ -35,7 +35,8 @@ def test_the_selftest_catches_a_kernel_that_lets_a_branch_see_its_sibling(monkey
 @pytest.mark.slow
 def test_lora_trains_in_a_bucket_and_its_export_answers_as_the_run_did(cli, store, tmp_path):
     workdir, flags = f"--workdir={store.url}/run", ["--config.lora.rank=8", "--config.sft.learning_rate=3e-3"]
-    flags += ["--config.sft.steps=12", "--config.rl.prefix_share=0", "--config.data.limit.test=2", "--config.data.validation="]
+    flags += ["--config.sft.steps=12", "--config.rl.prefix_share=0"]
+    flags += ["--config.data.limit.test=2", "--config.data.validation="]
     summary = cli("run", "--config=smoke", workdir, *flags)
     rows = [json.loads(line) for line in store.objects["run/metrics.jsonl"].splitlines()]
     assert [row["stage"] for row in rows] == ["sft"] * 12 + ["rl"] * 2
