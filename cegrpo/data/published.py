@@ -13,6 +13,7 @@ from cegrpo.data.records import as_text, make_problem, read_options
 from cegrpo.data.rows import Row
 from cegrpo.reward.grading import grade
 from cegrpo.reward.grading.answer import NUMBER
+from cegrpo.reward.grading.prose import boxes
 
 Converter = Callable[[Row], Problem | None]
 
@@ -195,20 +196,8 @@ def geolaux(row: Row) -> Problem:
     return _problem(row, image, used, question, letter or answer, record["choices"] if letter else None)
 
 
-def _boxes(text: str) -> list[str]:
-    """What each outermost \\boxed{...} holds."""
-    boxes, start, depth = [], 0, 0
-    for match in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text):
-        opens_box = match[0].startswith("\\boxed")
-        if opens_box or (depth and match[0] == "{"):
-            start, depth = start if depth else match.end(), depth + 1
-        elif depth and match[0] == "}" and not (depth := depth - 1):
-            boxes.append(text[start : match.start()].strip())
-    return boxes
-
-
 def mm_math(row: Row) -> Problem:
-    answer = ", ".join(dict.fromkeys(filter(None, _boxes(_text(row, "solution")))))
+    answer = ", ".join(dict.fromkeys(box.content for box in boxes(_text(row, "solution")) if box.content))
     if not answer:
         raise DataError("no answer: its solution has no \\boxed{}")
     return _problem(row, ("file_name", ("MM_Math", ".", "images")), "question", row.record.get("question"), answer)

@@ -3,6 +3,7 @@
 import re
 
 from cegrpo.protocol.trace import final_answer
+from cegrpo.reward.grading import prose
 
 _TAIL = 8_000  # An answer is looked for in this many last characters.
 _ANNOUNCEMENT = re.compile(
@@ -12,7 +13,6 @@ _ANNOUNCEMENT = re.compile(
 )
 _PADDING = re.compile(r"(?:[\s:：>#✅]|\*\*(?=[\s:：]))*")
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
-_BOX_OR_BRACE = re.compile(r"\\boxed ?\{|\\.|[{}]")
 _STYLE = re.compile(r"[$*]|\\[()\[\]]|\\q?quad|\\text|[{}]|\\ ")
 _JOINT = re.compile(r"[,;，、]?\s*(?:and|or|或者?|和)?\s*(?:\w ?=)?")
 _HEDGE_BEFORE = re.compile(r"(?:\b(?:or|not|maybe|perhaps|possibly|(?:might|may|could) be)|n't|或者?|不是)$", re.I)
@@ -37,8 +37,8 @@ def plain_answer(response: str) -> str | None:
     if "<think>" in text:
         return None
     tail = text[-_TAIL:]
-    boxes = _boxes(tail)
-    for match in reversed([*_ANNOUNCEMENT.finditer(tail, boxes[-1][1] if boxes else 0)]):
+    boxes = prose.boxes(tail)
+    for match in reversed([*_ANNOUNCEMENT.finditer(tail, boxes[-1].end if boxes else 0)]):
         if answer := _announced(tail[match.end() :]):
             clause = re.split(r"[.,;:\n。，]", tail[max(match.start() - 80, 0) : match.start()])[-1]
             return None if _DOUBT.search(clause) else answer
@@ -72,28 +72,15 @@ def _announced(rest: str) -> str:
     return line if explanation and _SECOND_THOUGHT.search(explanation[0]) else answer
 
 
-def _boxes(text: str) -> list[tuple[int, int]]:
-    """The span of each whole, outermost box."""
-    spans, start, depth = [], 0, 0
-    for token in _BOX_OR_BRACE.finditer(text):
-        if token[0].startswith("\\boxed") and not depth:
-            start, depth = token.start(), 1
-        elif depth and token[0] != "\\{" and token[0].endswith("{"):
-            depth += 1
-        elif depth and token[0] == "}" and not (depth := depth - 1):
-            spans.append((start, token.end()))
-    return spans
-
-
-def _boxed(text: str, boxes: list[tuple[int, int]]) -> str:
+def _boxed(text: str, boxes: list[prose.Box]) -> str:
     """The last box's content, with that of the boxes that are listed with it. Its whole line, if that hedges."""
-    start, end = boxes[-1]
-    parts = [_content(text[start:end])]
+    start, end, last = boxes[-1]
+    parts = [last]
     for earlier in reversed(boxes[:-1]):
-        joint, content = _bare(text[earlier[1] : start]), _content(text[slice(*earlier)])
+        joint, content = _bare(text[earlier.end : start]), earlier.content
         if not _JOINT.fullmatch(joint):
             break
-        start = earlier[0]
+        start = earlier.start
         if content not in parts:
             parts = [content, joint or ",", *parts]
     letters = [part for part in parts if _BARE_OPTION.fullmatch(_bare(part))]
@@ -103,10 +90,6 @@ def _boxed(text: str, boxes: list[tuple[int, int]]) -> str:
     if _HEDGE_BEFORE.search(_bare(before)) or _HEDGE_AFTER.match(_bare(after)):
         return f"{before}{' '.join(parts)}{after}".strip()
     return " ".join(parts)
-
-
-def _content(box: str) -> str:
-    return box.partition("{")[2][:-1].strip()
 
 
 def _bare(text: str) -> str:

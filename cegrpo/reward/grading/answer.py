@@ -64,11 +64,13 @@ class Words:
 Answer = Quantity | Relation | Named | Group | Words
 
 NUMBER = re.compile(r"-?\d{1,15}(?:\.\d{1,20})?", re.ASCII)
-_TRUTH = dict.fromkeys(("true", "yes", "correct", "正确", "对", "是"), "true")
-_TRUTH |= dict.fromkeys(("false", "no", "incorrect", "错误", "错", "不正确", "不对", "否", "不是"), "false")
+_TRUTH = dict.fromkeys(("true", "yes", "correct", "正确", "对", "对的", "是", "是的", "成立"), "true")
+_TRUTH |= dict.fromkeys(
+    ("false", "no", "incorrect", "错误", "错", "错的", "不正确", "不对", "否", "不是", "不成立"), "false"
+)
 _ABOUT = r"(?:approximately|approx\.?|about|roughly|大?约(?:为|等于)?)"
 _PART_NUMBER = re.compile(r"(?:^|(?<=[ ;,\n]))\(([1-9])\)")
-_SEPARATORS = {";": ";", ",": r"[,\n和]|或者?|\b(?:or|and)\b", "∪": "∪"}
+_SEPARATORS = {";": ";", ",": r"[,\n和]|(?<=[\d°])与(?=[\d√-])|或者?|\b(?:or|and)\b", "∪": "∪"}
 _BEARING = re.compile(r"([NS]) ?(\(?\d[^A-Z]*?) ?([EW])")
 _LABEL = r"([A-Za-z ]*?[a-z]{3})"
 _PLACE = re.compile(rf"(?:[A-Za-z ]+ is )?{_LABEL}(?: on| at)? ?([(\[].+,.+[)\]])")  # Like "increasing on (1, 3)".

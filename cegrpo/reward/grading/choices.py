@@ -9,11 +9,15 @@ from cegrpo.reward.grading.answer import read_answer
 from cegrpo.reward.grading.distance import EXACT, distance
 from cegrpo.reward.grading.notation import normalize, spelling, trim
 
-_WORDING = re.compile(r"^(?:option|choice|选项?) ?:? ?|(?: is correct|选?项)$", re.IGNORECASE)
+_WORDING = re.compile(
+    r"^(?:option|choice|选项?) ?:? ?"
+    r"|(?: is (?:correct|the (?:correct |right )?(?:answer|option|choice))|选?项| ?正确)$",
+    re.IGNORECASE,
+)
 _LETTERS = re.compile(r"[A-Z]{1,26}|[(\[{]?[A-Za-z][)\]}]?(?:(?:[ ,;\n和]|and){1,4}[(\[]?[A-Za-z][)\]]?){0,25}")
 _LETTER_AND_VALUE = re.compile(
     r"(?:[(\[] ?(?P<a>[A-Za-z]) ?[)\]][.:,]?|(?P<b>[A-Za-z]) ?[.:)]|(?P<c>[A-Z])(?:,| -(?= )|(?=[ \n(])))(?P<after>.+)"
-    r"|(?P<before>.+[ \n])\((?:[Oo]ption )?(?P<d>[A-Z])\)",
+    r"|(?P<before>.+[ \n])(?:\((?:[Oo]ption )?(?P<d>[A-Z])\)|(?:[Oo]ption |选项?)(?P<e>[A-Z]))",
     re.DOTALL,
 )
 _normalize_option = functools.lru_cache(maxsize=4096)(normalize)
@@ -30,7 +34,7 @@ def split_letter(text: str) -> tuple[str, str] | None:
     match = _LETTER_AND_VALUE.fullmatch(_WORDING.sub("", text))
     if not match or re.match(r" ?[=+*/^<>≈]", match["after"] or ""):
         return None
-    return (match["a"] or match["b"] or match["c"] or match["d"]).upper(), trim(match["after"] or match["before"])
+    return next(filter(None, match.group(*"abcde"))).upper(), trim(match["after"] or match["before"])
 
 
 def _spelled(text: str, options: dict[str, str]) -> set[str]:

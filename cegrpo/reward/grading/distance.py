@@ -69,6 +69,13 @@ def _item(a: Answer, b: Answer) -> float:
     return _named(a, b, strict=True) if isinstance(a, Named) and isinstance(b, Named) else distance(a, b)
 
 
+def _as_point(group: Group) -> Group:
+    """y = 3, x = 2 in the order of a point's coordinates."""
+    named = {item.name: item for item in group.items if isinstance(item, Named)}
+    is_point = len(named) == len(group.items) and named.keys() <= set("xyz")
+    return Group(group.kind, tuple(named[name] for name in sorted(named))) if is_point else group
+
+
 def _groups(a: Group, b: Group) -> float:
     if (a.kind == "<") != (b.kind == "<"):
         ends = [group.interval.value if group.interval else group for group in (a, b)]
@@ -79,6 +86,8 @@ def _groups(a: Group, b: Group) -> float:
     if len(a.items) != len(b.items) or (len(kinds) > 1 and kinds not in ({",", ";"}, {",", "()"})):
         return inf
     names = [{_name(item) for item in group.items if isinstance(item, Named)} for group in (a, b)]
+    if kinds == {",", "()"}:
+        a, b = _as_point(a), _as_point(b)
     by_name = kinds <= {",", ";"} and names[0] == names[1] and len(names[1]) == len(b.items)
     if not by_name and (not kinds <= _UNORDERED or (len(names[1]) > 1 and len(names[0]) < len(names[1]))):
         return max(map(_item, a.items, b.items))

@@ -20,7 +20,8 @@ _SPELLINGS = {
     " ": "quad qquad",
     "\\frac": "frac dfrac tfrac cfrac",
     "*": "times cdot ast",
-    "°": "circ degree",
+    "°": "circ degree textdegree",
+    ":": "colon",
     "≤": "le leq leqslant",
     "≥": "ge geq geqslant",
     "≠": "ne neq",
@@ -35,6 +36,7 @@ _COMMANDS = {name: symbol for symbol, names in _SPELLINGS.items() for name in na
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan)|cot|sec|csc|ln|log|lg|exp"
 _STYLE = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it|sf)|boldsymbol|bm|mbox|operatorname|boxed|fbox|overline)"
 _BRACES = re.compile(_STYLE + r" ?\{|[{}]")
+_QUOTED = re.compile(r"""(?<![A-Za-z\d°')}])["“「]([^\s"“”「」][^\n"“”「」]{0,80})["”」]""")  # But 5" is no quotation.
 _WHOLE = r"(?<![\w.^√/])(?<![\^√/] )(\d{1,9})"
 _UPRIGHT_UNITS = {"m": "meter", "g": "gram", "s": "second", "h": "hour", "L": "liter"}
 
@@ -44,7 +46,14 @@ def _mixed_number(match: re.Match[str]) -> str:
     return f"({whole}+{top}/{bottom})" if top < bottom else match[0]
 
 
+def _recurring(match: re.Match[str]) -> str:
+    whole, once, again = match.groups()
+    return f"({int(whole + once + again) - int(whole + once)}/{'9' * len(again)}{'0' * len(once)})"
+
+
 _BEFORE = (
+    (r"(?<![\d.])(\d{1,9})\.(\d{0,9}) ?\\(?:overline|bar|dot) ?\{(\d{1,9})\}", _recurring),
+    (r"(?<![\d.])[1-9]\d{0,2}(?:\\[, ]\d{3}){1,4}(?!\d)", lambda m: re.sub(r"\D", "", m[0])),  # 12\,000
     (r"(?<![\w)}])\*\*|\*\*(?! ?[\d({-])|`", ""),  # Markdown bold, but not Python's power
     (r"(?<![\w)}*])\*([A-Za-z][A-Za-z :]{0,20})\*", r"\1"),
     (r"\\(?:begin|end)\{[a-z*]{1,12}\}?|\\?\$|\\[()\[\]!]|\{,\}|&", ""),
@@ -63,10 +72,13 @@ _AFTER = (
     (r"\b[Aa]ngles ((?:\d{1,2}(?:, ?| and |, and )){1,9}\d{1,2})", lambda m: re.sub(r"(\d+)", r"∠\1", m[1])),
     (r"\b[Aa]ngle (?=[A-Z\d])|(?:\bm ?)?∠ ?", "∠"),
     (r" ?[\^*] ?(?:\{ ?° ?\}|°\^?)", "°"),
+    (r"(?<=\d) ?\^ ?(?:o(?![a-z])|\{ ?o ?\})", "°"),
     (r"\^(?:\{ ?('{1,2}) ?\}|('))", r"\1\2"),
     (r"\*\*", "^"),
-    (r"<=", "≤"),
-    (r">=", "≥"),
+    (r"<=|小于或?等于|不大于|至多[为是]", "≤"),
+    (r">=|大于或?等于|不小于|至少[为是]", "≥"),
+    (r"(?<=\d)比(?=\d)", ":"),
+    (r"(?<![\d.])(\d{1,9})分之(\d{1,9})(?![\d.])", r"(\2/\1)"),
     (r"\+/-", "±"),
     (r"(?<![A-Za-z])[Ii]nf(?:inity)?(?![A-Za-z])", "∞"),
     (r"\+ ?∞", "∞"),
@@ -76,7 +88,8 @@ _AFTER = (
     (r"(\\frac ?\{[^{}]{1,40}\}) ?(\d)", r"\1{\2}"),
     (_WHOLE + r" ?\\frac ?\{ ?(\d{1,9}) ?\} ?\{ ?(\d{1,9}) ?\}", _mixed_number),
     (_WHOLE + r" (\d{1,9})/(\d{1,9})(?!\.?\d)", _mixed_number),
-    (r"(?<![\d.])(\d{1,3}) ?[°度] ?(\d{1,2}) ?['分](?: ?(\d{1,2}(?:\.\d{1,9})?) ?(?:''|秒))?",
+    (r"(?<![\d.])(\d{1,3}) ?(?:[°度]|degrees?) ?(\d{1,2}) ?(?:['分]|minutes?)"
+     r"(?: ?(\d{1,2}(?:\.\d{1,9})?) ?(?:''|秒|seconds?))?",
      lambda m: f"({m[1]}+{m[2]}/60+{m[3] or 0}/3600)°"),
 )  # fmt: skip
 
@@ -96,7 +109,7 @@ def _unwrap_styles(text: str) -> str:
 
 def normalize(text: str) -> str:
     """`text` without styling and with one spelling for each symbol. Line breaks are kept."""
-    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", r"^{\g<0>}", text).translate(_CHARACTERS)
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", r"^{\g<0>}", _QUOTED.sub(r"\1", text)).translate(_CHARACTERS)
     text = re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).replace("−", "-"))
     for pattern, replacement in _BEFORE:
         text = re.sub(pattern, replacement, text)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from cegrpo.reward.grading.notation import normalize, spelling, trim
 
@@ -22,6 +23,24 @@ _FILLER = re.compile(r"^(?:(?:so|thus|therefore|hence)\b|所以|因此|故)[, ]*
 _REASON = re.compile(r"\b(?:because|since)\b|因为", re.IGNORECASE)
 _VERDICT = re.compile(r"(true|false|yes|no)(?:[.,:] | ?\n)(.+)", re.IGNORECASE | re.DOTALL)
 _VERDICT_WORD = re.compile(r"\b(?:true|false|yes|no(?! \w))\b", re.IGNORECASE)
+_BOX_OR_BRACE = re.compile(r"\\boxed\s{0,9}\{|\\.|[{}]")
+
+
+class Box(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def boxes(text: str) -> list[Box]:
+    """Each whole, outermost \\boxed{...}."""
+    found, span, depth = [], (0, 0), 0
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token[0].startswith("\\boxed") or (depth and token[0] == "{"):
+            span, depth = span if depth else token.span(), depth + 1
+        elif depth and token[0] == "}" and not (depth := depth - 1):
+            found.append(Box(span[0], token.end(), text[span[1] : token.start()].strip()))
+    return found
 
 
 def _without_explanation(text: str, is_whole: Callable[[str], bool]) -> str:

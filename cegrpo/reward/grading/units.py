@@ -42,13 +42,14 @@ _NAMES = {
 }
 _SUFFIX = re.compile(
     r"(?<![A-Za-z])[({]? ?(?:(?P<square>square|sq\.?|平方)|(?P<cubic>cubic|cu\.?|立方))? ?"
-    rf"(?P<name>{'|'.join(_NAMES)})\.?(?: ?\^ ?\{{? ?(?P<power>[23]) ?[}}^]?| (?P<word>squared|cubed))? ?[)}}]?$"
+    rf"(?P<name>{'|'.join(_NAMES)})\.?"
+    r"(?:(?: ?\^ ?\{? ?|(?<=[mnt]))(?P<power>[23]) ?[}^]?| (?P<word>squared|cubed|long|wide|high|tall))? ?[)}]?$"
 )
 
 
 def split_unit(text: str) -> tuple[str, Unit | None]:
     """`text` without its unit, and the unit. A word like "units" is removed and gives None."""
-    match = _SUFFIX.search(text)
+    match = _SUFFIX.search(re.sub(r"\b[A-Z][a-z]+", lambda word: word[0].lower(), text))
     if not match or not (rest := text[: match.start()].rstrip()):
         return text, None
     brackets = sum(map(match[0].count, "({")) - sum(map(match[0].count, ")}"))
