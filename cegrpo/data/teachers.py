@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from cegrpo.data.problem import Problem
-from cegrpo.protocol.prompts import user_text
+from cegrpo.protocol.prompts import EXAMPLE_ENDING, user_text
 from cegrpo.protocol.trace import MIN_ACTIONS, number_lines
 from cegrpo.reward.actions import MAX_CITED_LINES
 
@@ -79,12 +79,7 @@ PLAN: Find the hypotenuse, then the median to it.
 8: plt.plot([0.5, 0.5, 0], [0, 0.5, 0.5], "k-")  # right angle QPR
 </action>
 <think>The angle at P is right and the legs are 8 and 6, so QR = 10.</think>
-<action type="auxiliary">
-N = ((Q[0] + R[0]) / 2, (Q[1] + R[1]) / 2)
-plt.plot(*zip(P, N), "k--")
-</action>
-<think>The median to the hypotenuse is half as long as it, so PN = 5.</think>
-<answer>5</answer>"""
+{EXAMPLE_ENDING}"""
 
 _CHECK = """\
 For a silent check only, the right result is: {}

@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-INSTRUCTION = """\
+EXAMPLE_ENDING = """\
+<action type="auxiliary">
+N = ((Q[0] + R[0]) / 2, (Q[1] + R[1]) / 2)
+plt.plot(*zip(P, N), "k--")
+</action>
+<think>The median to the hypotenuse is half as long as it, so PN = 5.</think>
+<answer>5</answer>"""
+
+INSTRUCTION = f"""\
 Solve the problem by redrawing its diagram in code and reasoning from that code. Reply in four parts, in this order, \
 with nothing before the first or after the last.
 
@@ -44,12 +52,7 @@ PLAN: Find the hypotenuse, then the median to it.
 6: plt.plot([0.5, 0.5, 0], [0, 0.5, 0.5], "k-")  # right angle at P
 </action>
 <think>The legs are 8 and 6, so QR = 10.</think>
-<action type="auxiliary">
-N = ((Q[0] + R[0]) / 2, (Q[1] + R[1]) / 2)
-plt.plot(*zip(P, N), "k--")
-</action>
-<think>The median to the hypotenuse is half as long as it, so PN = 5.</think>
-<answer>5</answer>"""
+{EXAMPLE_ENDING}"""
 
 
 def user_text(question: str, choices: Sequence[str] | None, instruction: str) -> str:
