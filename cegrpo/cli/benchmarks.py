@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 CONDITIONS = ("image", "code", "image+code", "own_code", "description", "image+description")
 _DEFAULTS = {"input": "image", "samples": 1, "temperature": 0.0, "judge": []} | dict.fromkeys(
-    ("plain", "given", "limit", "label")
+    ("top_k", "top_p", "plain", "given", "limit", "label")
 )
 
 
@@ -33,6 +33,8 @@ def add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add("--plain", nargs="?", const="", metavar="INSTRUCTION", help="ask without Code-CoT, and read free-form answers")
     add("--samples", type=int, help="responses to each problem; by default 1")
     add("--temperature", type=float, help="by default 0, which is greedy")
+    add("--top_k", type=int, help="sample among only so many likeliest tokens; by default all")
+    add("--top_p", type=float, help="and then among the fewest that hold this share; by default all")
     add("--judge", action="append", metavar=measurements.ENDPOINT, help="give it twice to grade by two judges")
     add("--input", choices=CONDITIONS, help="what the model is shown of a diagram; by default the image")
     add("--given", metavar="FILE_OR_ENDPOINT", help="where the code or descriptions for --input come from")
@@ -50,13 +52,17 @@ def check_flags(args: argparse.Namespace) -> None:
         return
     from cegrpo.evaluation.store import check_label
 
-    for name in ("samples", "limit"):
+    for name in ("samples", "top_k", "limit"):
         if name in used and getattr(args, name) < 1:
             raise ValueError(f"--{name} must be above 0, not {getattr(args, name)}")
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, not {args.temperature}")
     if args.samples > 1 and not args.temperature:
         raise ValueError("greedy samples would all be the same: with --samples, set --temperature, such as 0.6")
+    if args.top_p is not None and not 0 < args.top_p <= 1:
+        raise ValueError(f"--top_p must be above 0 and at most 1, not {args.top_p}")
+    if (args.top_k or args.top_p) and not args.temperature:
+        raise ValueError("--top_k and --top_p do nothing to a greedy response: set --temperature, such as 0.6")
     if args.given is not None and args.input in ("image", "own_code"):
         raise ValueError("--given needs an --input of code, image+code, description or image+description")
     on_playground = all(map(measurements.playground_split, args.benchmark)) and args.input.endswith("code")
@@ -88,7 +94,7 @@ def evaluate(args: argparse.Namespace, run: "Run") -> Output:
     texts = run.from_leader(lambda: describe(endpoint)) if endpoint else {suite.name: suite.given for suite in suites}
     if args.input == "own_code":
         for suite in suites:
-            evaluation.respond(suite.name, suite.problems, _model(run, responder, 1, 0.0), "drafts")
+            evaluation.respond(suite.name, suite.problems, _model(run, responder), "drafts")
         texts = run.from_leader(lambda: {suite.name: inputs.own_code(store, suite.name) for suite in suites})
         if args.plain is not None:
             stage = responder.stage
@@ -96,7 +102,8 @@ def evaluate(args: argparse.Namespace, run: "Run") -> Output:
             responder = run.responder(stage, args.plain)
     for suite in suites:
         prompts = inputs.prompts(suite.problems, args.input, texts[suite.name])
-        evaluation.respond(suite.name, prompts, _model(run, responder, args.samples, args.temperature))
+        model = _model(run, responder, args.samples, args.temperature, args.top_k, args.top_p)
+        evaluation.respond(suite.name, prompts, model)
     if not run.folder.writes:
         return {"folder": store.path}, f"The first host writes the report in {store.path}"
     return measurements.graded(store, measurements.panel(args.judge))
@@ -127,12 +134,14 @@ def _ids(suite: "Suite") -> Sequence[str]:
 
 def _name(source: str) -> str:
     """A benchmark's own name. Any other source gets one from its file, which is never one of those."""
-    from cegrpo.data import naming
+    from cegrpo.data import mixes, naming, prepared_store
     from cegrpo.data.benchmarks import BENCHMARKS, name_of
     from cegrpo.data.datasets import DATASETS
 
     parsed = naming.parse(source, DATASETS)
     parts = [parsed.name, Path(parsed.place).stem.lower(), parsed.split]
+    if prepared := mixes.place_of(source):
+        parts = [Path(prepared_store.locate(prepared)).parent.name]
     name = re.sub(r"[^\w-]+", "-", "-".join(filter(None, parts)))[-60:].strip("-") or "problems"
     return name_of(source) or (f"{name}-file" if name in BENCHMARKS else name)
 
@@ -147,6 +156,8 @@ def _label(args: argparse.Namespace, stage: str) -> str:
         args.plain is not None and "plain",
         args.input != "image" and args.input,
         args.temperature and f"t{args.temperature:g}x{args.samples}",
+        args.top_k and f"k{args.top_k}",
+        args.top_p and f"p{args.top_p:g}",
         args.limit and f"first{args.limit}",
     ]
     return "-".join(part for part in parts if part)
@@ -168,6 +179,8 @@ def _settings(args: argparse.Namespace, run: "Run", responder: "Responder") -> d
         "input": args.input,
         "samples": args.samples,
         "temperature": args.temperature,
+        "top_k": args.top_k,
+        "top_p": args.top_p,
         "seed": config.seed if args.temperature else None,
         "limit": args.limit,
         "model.max_image_tokens": config.model.max_image_tokens,
@@ -176,8 +189,15 @@ def _settings(args: argparse.Namespace, run: "Run", responder: "Responder") -> d
     }
 
 
-def _model(run: "Run", responder: "Responder", samples: int, temperature: float) -> "Respond":
+def _model(
+    run: "Run",
+    responder: "Responder",
+    samples: int = 1,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> "Respond":
     from cegrpo.sampling.tokens import Decoding
 
-    decoding = Decoding(run.config.response.max_tokens, temperature)
+    decoding = Decoding(run.config.response.max_tokens, temperature, top_k or 0, top_p or 1.0)
     return lambda problems, seed: responder(problems, decoding, samples, (run.config.seed, *seed))

@@ -28,7 +28,7 @@ def _check(args: argparse.Namespace) -> Output:
     elif args.config_flags:
         raise ConfigError(f"{args.config_flags[0]} is not a flag of this command; --config.KEY=VALUE needs --config")
     from cegrpo import splits
-    from cegrpo.data.benchmarks import BENCHMARKS, name_of
+    from cegrpo.data.benchmarks import BENCHMARKS, for_evaluation, name_of
 
     problems, judge_only, skipped = 0, 0, []
     for row in splits.rows(args.source):
@@ -42,7 +42,7 @@ def _check(args: argparse.Namespace) -> Output:
     proofs = f" ({judge_only} of them proofs, for a judge only)" if judge_only else ""
     lines = [f"{problems} problems{proofs}, {len(skipped)} skipped"]
     result = {"problems": problems, "judge_only": judge_only, "skipped": list(map(dataclasses.asdict, skipped))}
-    if benchmark := BENCHMARKS.get(name_of(args.source) or ""):
+    if (benchmark := BENCHMARKS.get(name_of(args.source) or "")) and for_evaluation(args.source) == args.source:
         lines.append(
             f"The paper tests on {benchmark.paper_rows:,} rows of {benchmark.title}. {benchmark.caveat}".strip()
         )

@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import functools
-import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,12 +35,10 @@ def add(commands: Commands) -> None:
 
 
 def endpoint(text: str) -> "Endpoint":
-    """A missing key is reported now, and not after hours of generation."""
-    from cegrpo.data.endpoint import Endpoint
+    """A missing or malformed key is reported now, and not after hours of generation."""
+    from cegrpo.data.endpoint import Endpoint, read_key
 
-    parsed = Endpoint.parse(text)
-    if parsed.key_variable and not os.environ.get(parsed.key_variable, "").strip():
-        raise ValueError(f"the key of {parsed.model} is missing: set the environment variable {parsed.key_variable}")
+    read_key(parsed := Endpoint.parse(text))
     return parsed
 
 
@@ -59,6 +55,7 @@ def asking(store: "Store", endpoints: Sequence["Endpoint"]) -> Iterator[list["As
     if not endpoints:
         yield []
         return
+    from cegrpo.data.cache import local_folder
     from cegrpo.data.endpoint import Client
     from cegrpo.evaluation.judges import CONCURRENCY
 
@@ -66,10 +63,7 @@ def asking(store: "Store", endpoints: Sequence["Endpoint"]) -> Iterator[list["As
         reply = client.ask(text, images, attempt=attempt)
         return "" if reply.truncated else reply.text
 
-    cache = Path(store.path)
-    if "://" in store.path:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        cache = home / "cegrpo" / hashlib.sha256(store.path.encode()).hexdigest()[:16]
+    cache = local_folder("replies", store.path) if "://" in store.path else Path(store.path)
     with contextlib.ExitStack() as stack:
         yield [functools.partial(ask, stack.enter_context(Client(each, cache, CONCURRENCY))) for each in endpoints]
 
@@ -90,11 +84,14 @@ def playground_split(source: str) -> str:
 
 def read_suite(name: str, source: str, limit: int | None) -> "Suite":
     from cegrpo import splits
-    from cegrpo.data import benchmarks, sources
+    from cegrpo.data import benchmarks, mixes, prepared_store, sources
     from cegrpo.data.problem import DataError
     from cegrpo.evaluation.responses import Suite
 
-    source = source if playground_split(source) else sources.absolute(benchmarks.for_evaluation(source))
+    if place := mixes.place_of(source):
+        source = mixes.SCHEME + prepared_store.locate(place)
+    elif not playground_split(source):
+        source = sources.absolute(benchmarks.for_evaluation(source))
     split = splits.read(source, limit)
     if not split.problems:
         first = split.skipped[0]

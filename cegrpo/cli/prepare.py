@@ -115,9 +115,10 @@ def _warmed_up(source: str, theorems: str) -> Iterator[Problem | Skipped]:
 
 def _index(sources: Sequence[str]) -> tuple["Index", dict[str, int]]:
     """The evaluation problems, and for each source that has some, how many rows could not be read."""
+    from cegrpo.data.benchmarks import for_evaluation
     from cegrpo.data.overlap import Index
 
-    streams = {source: _rows(source) for source in sources}
+    streams = {source: _rows(for_evaluation(source)) for source in sources}
     unread: dict[str, int] = {}
     return Index((source, row) for source, rows in streams.items() for row in _usable(rows, source, unread)), unread
 

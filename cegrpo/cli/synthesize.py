@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from cegrpo.cli.command import Commands, Output, add_command
+from cegrpo.cli.measurements import ENDPOINT, endpoint
 
 
 def add(data: Commands) -> None:
     parser = add_command(data, "synthesize", "write traces for a source with two teacher models", _synthesize)
-    flag, endpoint = parser.add_argument, "MODEL,URL[,KEY_VARIABLE]"
+    flag = parser.add_argument
     flag("source", help="PATH or NAME:PATH")
     flag("--out", required=True, metavar="DIR", help="a new folder, or one to resume")
-    flag("--vision", required=True, metavar=endpoint, help="the teacher that redraws each image as a program")
-    flag("--solver", required=True, metavar=endpoint, help="the teacher that solves the problem from that program")
+    flag("--vision", required=True, metavar=ENDPOINT, help="the teacher that redraws each image as a program")
+    flag("--solver", required=True, metavar=ENDPOINT, help="the teacher that solves the problem from that program")
     flag("--limit", type=_count, metavar="N", help="take only the first N rows")
     flag("--attempts", type=_count, default=1, metavar="N", help="tries for each problem (default: 1)")
     flag("--concurrency", type=_count, default=8, metavar="N", help="requests at once (default: 8)")
@@ -31,14 +32,13 @@ def _count(text: str) -> int:
 
 def _synthesize(args: argparse.Namespace) -> Output:
     from cegrpo import splits
-    from cegrpo.data import sources
-    from cegrpo.data.endpoint import Endpoint
+    from cegrpo.data import mixes, prepared_store, sources
     from cegrpo.data.problem import DataError
     from cegrpo.data.synthesis import Settings, synthesize
     from cegrpo.reward.sandbox import Sandbox
     from cegrpo.reward.score import Scorer
 
-    vision, solver = Endpoint.parse(args.vision), Endpoint.parse(args.solver)
+    vision, solver = endpoint(args.vision), endpoint(args.solver)
     settings = Settings(vision, solver, args.attempts, not args.hide_answer, args.max_tokens, args.concurrency)
     out = Path(args.out).expanduser()
     # The playground draws all that it is asked for at once.
@@ -46,8 +46,10 @@ def _synthesize(args: argparse.Namespace) -> Output:
     found = splits.read(args.source, args.limit).problems if playground else splits.rows(args.source)
     rest = itertools.islice(found, args.limit)
     rows = itertools.chain(list(itertools.islice(rest, 1)), rest)  # A mistyped source fails before it claims `out`.
+    place = mixes.place_of(args.source)
+    source = mixes.SCHEME + prepared_store.absolute(place) if place else sources.absolute(args.source)
     with Sandbox(workers=1, require_isolation=not args.no_isolation) as sandbox:
-        report = synthesize(sources.absolute(args.source), rows, out, settings, Scorer(sandbox))
+        report = synthesize(source, rows, out, settings, Scorer(sandbox))
     text = _summary(report, out)
     if not report["kept"]:
         raise DataError(text)

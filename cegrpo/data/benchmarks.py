@@ -47,6 +47,7 @@ BENCHMARKS = {
     "mm_math": Benchmark("MM-Math", 996, "The file has about 5,900 rows; which 996 the paper used is unknown."),
 }
 _OTHER_FILES = dict.fromkeys(("geometry3k", "pgps9k"), r"(?:train|val|validation)(?:\.json|.*\.parquet)?")
+_OTHER_FILES["geoqa"] = r"(?:train|val|dev).*\.(?:jsonl?|parquet)"
 _OTHER_FILES["geolaux"] = r"GeoLaux_alldata\.json"
 
 

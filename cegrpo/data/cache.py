@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sqlite3
 import threading
 from pathlib import Path
@@ -12,6 +13,12 @@ VERSION = 1
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def local_folder(kind: str, key: str) -> Path:
+    """Where this machine keeps what it has of something remote, which `key` names. The folder may not exist yet."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return root / "cegrpo" / kind / hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
 class Cache:

@@ -17,9 +17,6 @@ import openai
 
 from cegrpo.data.cache import Cache, key_of
 from cegrpo.data.chat import Reply, image_digest, image_part, read_reply, time_asked
-from cegrpo.data.parallel import in_parallel
-
-__all__ = ["SYNTAX", "Client", "Endpoint", "EndpointError", "Reply", "in_parallel"]
 
 SYNTAX = "MODEL,URL[,KEY_VARIABLE]"
 MAX_CONCURRENCY = 256
@@ -88,7 +85,7 @@ class Client:
         if not 1 <= concurrency <= MAX_CONCURRENCY:
             raise ValueError(f"concurrency must be from 1 to {MAX_CONCURRENCY}, not {concurrency}")
         self.endpoint = endpoint
-        self._key = _key(endpoint)
+        self._key = read_key(endpoint)
         self._cache = Cache(cache / "replies.sqlite")
         # Given no key, the library would send OPENAI_API_KEY. Its retries can be neither shared nor interrupted.
         http = openai.DefaultHttpxClient(follow_redirects=False)
@@ -222,7 +219,8 @@ class Client:
         return " ".join("".join(char if char.isprintable() else " " for char in text).split())[:400]
 
 
-def _key(endpoint: Endpoint) -> str:
+def read_key(endpoint: Endpoint) -> str:
+    """Its key from the environment, or "" if it names none. A ValueError never shows the key."""
     if endpoint.key_variable is None:
         return ""
     key = os.environ.get(endpoint.key_variable, "").strip()

@@ -32,6 +32,11 @@ class Entry:
         return f"{folder.rstrip('/')}/{self.name}" + (f":{self.version}" if self.version else "")
 
 
+def place_of(source: str) -> str:
+    """What follows `tfds:`, or "" for any other source."""
+    return source[len(SCHEME) :] if source.lower().startswith(SCHEME) else ""
+
+
 def entries(data: ConfigDict, name: str) -> list[Entry]:
     """The mix that replaces `data[name]`, or none."""
     return [_parse(text) for text in data.mix[name]] if data.prepared and name in data.mix else []
@@ -59,8 +64,7 @@ def pin(data: ConfigDict) -> None:
         for name in data.mix:
             data.mix[name] = tuple(_pinned(entry, data.prepared) for entry in entries(data, name))
     for name in ("sft", "rl", "validation", "test"):
-        if data[name].lower().startswith(SCHEME):
-            place = data[name][len(SCHEME) :].replace("{root}", data.root)
+        if place := place_of(data[name]).replace("{root}", data.root):
             with contextlib.suppress(DataError):
                 data[name] = SCHEME + prepared_store.locate(place)
 

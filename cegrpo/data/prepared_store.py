@@ -1,7 +1,6 @@
 """Where prepared data sets live: FOLDER/NAME/VERSION, on the disk or in a bucket."""
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import filelock
 
 from cegrpo import paths
+from cegrpo.data.cache import local_folder
 from cegrpo.data.problem import DataError
 
 FORMAT = 1
@@ -66,7 +66,7 @@ def manifest(version: str) -> dict[str, Any]:
 
 def fetch(version: str, record: dict[str, Any]) -> Path:
     """A local folder with all the files of a version, whose manifest is `record`. A bucket's is copied once."""
-    folder = _cached(version + record["digest"]) if _is_remote(version) else Path(version)
+    folder = local_folder("prepared", version + record["digest"]) if _is_remote(version) else Path(version)
     if _is_remote(version) and not folder.exists():
         with _scratch(folder, wait=True) as scratch:
             if not folder.exists():  # Another process may have fetched it meanwhile.
@@ -82,7 +82,7 @@ def fetch(version: str, record: dict[str, Any]) -> Path:
 
 def staging(data_set: str) -> contextlib.AbstractContextManager[Path]:
     """An empty local folder in which to build the next version of FOLDER/NAME."""
-    return _scratch(_cached(data_set) if _is_remote(data_set) else Path(data_set), wait=False)
+    return _scratch(local_folder("prepared", data_set) if _is_remote(data_set) else Path(data_set), wait=False)
 
 
 def publish(staged: Path, version: str) -> None:
@@ -98,11 +98,6 @@ def publish(staged: Path, version: str) -> None:
 
 def _is_remote(place: str) -> bool:
     return place.startswith("gs://")
-
-
-def _cached(key: str) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return root / "cegrpo" / "prepared" / hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
 @contextlib.contextmanager

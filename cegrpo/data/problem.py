@@ -36,7 +36,7 @@ class Problem:
     @property
     def grading_choices(self) -> tuple[str, ...] | None:
         """The choices to grade against. Those that only the image shows are not in `choices`, nor in the prompt."""
-        return self.choices or tuple(self.metadata.get("choices_in_image") or ()) or None
+        return self.choices or tuple(map(str, self.metadata.get("choices_in_image") or ())) or None
 
 
 @dataclasses.dataclass(frozen=True)

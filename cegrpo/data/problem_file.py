@@ -60,7 +60,8 @@ def problem(row: Row, columns: Mapping[str, str]) -> Problem:
         else:
             key = _key(record, field) or _key(record, implied.get(field, field))
             value = _ABSENT if key is None else record[key]
-            metadata.pop(key or "", None)
+            if key and field != "solution":
+                del metadata[key]
         if value is not _ABSENT:
             fields[field] = value
     for field in ("question", "answer"):

@@ -9,6 +9,7 @@ from cegrpo.data import datasets, geometry3k, naming, problem_file
 from cegrpo.data.datasets import DATASETS
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.data.records import read_options
 from cegrpo.data.stores import Disk, open_store
 from cegrpo.reward.grading import MAX_LENGTH, grade
 
@@ -65,7 +66,12 @@ def absolute(source: str) -> str:
 def _check_answer(problem: Problem) -> None:
     if len(problem.answer) > MAX_LENGTH:
         raise DataError(f"its answer is over the limit of {MAX_LENGTH:,} characters")
-    if not problem.judge_only and not grade(problem.answer, problem.answer, problem.choices):
+    try:
+        read_options(problem.metadata.get("choices_in_image"))
+        matches = problem.judge_only or grade(problem.answer, problem.answer, problem.grading_choices)
+    except ValueError as error:
+        raise DataError(f"choices_in_image: {error}") from None
+    if not matches:
         raise DataError(f"its answer {problem.answer[:40]!r} does not match itself, so no response could be right")
 
 

@@ -2,18 +2,24 @@
 
 import contextlib
 import fnmatch
+import json
+import logging
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from cegrpo.data.cache import local_folder
 from cegrpo.data.images import MAX_IMAGE_BYTES
 from cegrpo.data.naming import HUB, exists
 from cegrpo.data.problem import DataError
 
 _HUB_PLACE = re.compile(rf"{HUB}(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?")
+
+log = logging.getLogger(__name__)
 
 
 class Disk:
@@ -40,15 +46,13 @@ class Hub:
     """A data set's files, as paths from "/". Each is downloaded into the Hub's cache when it is first fetched."""
 
     def __init__(self, place: str) -> None:
-        import huggingface_hub
-
         if not (match := _HUB_PLACE.fullmatch(place)):
             raise DataError(f"{place} is not of the form {HUB}OWNER/NAME[@REVISION][/PATH]")
         self.path, self.label, self._repo = Path(match["path"] or "/"), place, match["repo"]
         with self._errors():
-            info = huggingface_hub.HfApi().dataset_info(self._repo, revision=match["revision"])
+            listing = _listing(self._repo, match["revision"])
         # One commit for every file, even if the branch moves meanwhile.
-        self._commit, self._files = info.sha, {Path("/", file.rfilename) for file in info.siblings or ()}
+        self._commit, self._files = listing["commit"], {Path("/", name) for name in listing["files"]}
         if not any(file.is_relative_to(self.path) for file in self._files):
             raise DataError(f"{place} does not exist")
 
@@ -75,6 +79,31 @@ class Hub:
             yield
         except Exception as error:
             raise OSError(f"the Hub did not give it ({' '.join(str(error).split())})") from error
+
+
+def _listing(repo: str, revision: str | None) -> dict[str, Any]:
+    """A data set's commit and files, or the last ones seen if the Hub does not answer.
+
+    The Hub's own cache cannot stand in: it has only what was fetched, so absent shards would pass for a whole split.
+    """
+    import huggingface_hub
+
+    api = huggingface_hub.HfApi()
+    saved = local_folder("hub", f"{api.endpoint} {repo} {revision}") / "listing.json"
+    try:
+        info = api.dataset_info(repo, revision=revision, timeout=30)
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404) or not saved.exists():
+            raise
+        log.warning("The Hub does not answer, so %s is read as it was last seen", repo)
+        return json.loads(saved.read_bytes())
+    listing = {"commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
+    with contextlib.suppress(OSError):  # A cache that cannot be written only costs the next reading its fallback.
+        saved.parent.mkdir(parents=True, exist_ok=True)
+        (partial := saved.with_suffix(f".{os.getpid()}")).write_text(json.dumps(listing))
+        partial.replace(saved)
+    return listing
 
 
 Store = Disk | Hub

@@ -15,8 +15,9 @@ from tqdm import tqdm
 from cegrpo.data import teachers
 from cegrpo.data.cache import Cache, key_of
 from cegrpo.data.chat import Reply, image_digest
-from cegrpo.data.endpoint import Client, Endpoint, in_parallel
+from cegrpo.data.endpoint import Client, Endpoint
 from cegrpo.data.images import open_image
+from cegrpo.data.parallel import in_parallel
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.records import make_problem, read_record
 from cegrpo.protocol.trace import parse

@@ -25,6 +25,7 @@ _REQUESTS = {
 }
 _HEADINGS = {"code": "This program draws the diagram:", "description": "A description of the diagram:"}
 _FENCED = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_COLUMNS = ("benchmark", "id", "text")
 log = logging.getLogger(__name__)
 
 
@@ -84,11 +85,13 @@ def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
     known = {name: set(own) for name, own in ids.items()}
     texts: Texts = {name: {} for name in ids}
     strays = []
-    for entry in entries(file):
+    for entry in entries(file, _COLUMNS):
         try:
             if isinstance(entry.record, DataError):
                 raise entry.record
             benchmark, id, text = _fields(entry.record)
+            if not any(id in own for own in known.values()):
+                id = re.sub(r"^(\d+)\.0+$", r"\1", id)  # As a data frame writes whole numbers once one is missing.
             names = [name for name in known if id in known[name] and benchmark.lower() in ("", name)]
             if len(names) > 1:
                 raise DataError(f'id {id!r} is in both {names[0]} and {names[1]}; add a "benchmark" to each row')
@@ -113,4 +116,4 @@ def _fields(record: Mapping[str, object]) -> list[str]:
         raise DataError('a row needs an "id" and a "text"')
     if isinstance(lines := fields["text"], list):
         fields["text"] = "\n".join(line if isinstance(line, str) else as_text(line, "text") for line in lines)
-    return [as_text(fields.get(name), name) for name in ("benchmark", "id", "text")]
+    return [as_text(fields.get(name), name) for name in _COLUMNS]

@@ -139,7 +139,7 @@ def _beside_the_paper(results: Mapping[str, Figures]) -> Iterator[str]:
     yield from ("## Beside the paper", table(["", "this model", *(f"paper: {m}" for m in PAPER_MODELS)], rows))
     yield (
         "The paper's figures are for Qwen3-VL-8B, and were graded by two model judges whose prompts are not ours, so "
-        "they are not directly comparable."
+        "they are not directly comparable. Its SFT figures alone were sampled, and the others greedy."
     )
     notes = []
     for name in ours:

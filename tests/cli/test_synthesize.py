@@ -11,7 +11,8 @@ import pytest
 import cegrpo
 import fake_teachers
 from cegrpo.cli.main import main
-from cegrpo.data import sources
+from cegrpo.data import prepared_writer, sources
+from cegrpo.data.problem import Problem
 from cegrpo.playground.problems import problems
 from fake_endpoint import error, in_turn, serve
 
@@ -83,6 +84,15 @@ def test_mistakes_end_with_a_message(tmp_path, capsys):
     assert "absent.jsonl" in missing
     assert "HTTP 401" in refused
     assert KEY not in refused
+
+
+def test_a_prepared_source_resumes_from_another_folder(tmp_path, monkeypatch, capsys):
+    prepared_writer.prepare([Problem("1", None, "Find x.", "1")], "a", str(tmp_path / "sets"), trace_filter=None)
+    with serve(in_turn(error(401, "unasked"))) as server:
+        for folder, source in ((tmp_path, "tfds:sets/a"), (tmp_path / "sets", "tfds:a")):
+            monkeypatch.chdir(folder)
+            main(flags(server, tmp_path / "out", 1, source))
+            assert "1  no image" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -32,6 +32,16 @@ def test_proofs_are_counted_apart_and_the_caveat_is_stated(check, write_geometry
     ]
 
 
+def test_only_geometry3ks_test_split_is_the_benchmark(check, write_geometry3k, tmp_path, capsys):
+    write_geometry3k("1", "train"), write_geometry3k("2", "test")
+    assert check(f"geometry3k:{tmp_path}") == "2 problems, 0 skipped\n"
+    assert check(f"geometry3k:{tmp_path}/test", "--json")["paper_rows"] == 589
+    long = {"compact_text": "In triangle ABC, AB = 6 and BC = 8. Find the length of AC."}
+    write_geometry3k("3", "train", long)
+    assert main(["data", "overlap", f"geometry3k:{tmp_path}/train", f"--against=geometry3k:{tmp_path}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["pairs"] == []
+
+
 def test_a_config_adds_its_models_limits(check, tmp_path):
     row = {"question": "Find x.", "answer": 1, "trace": "x"}
     rows = [row, row | {"question": "Find x. " * 99}, row | {"trace": "7, " * 2000}, row | {"trace": "x" * 9001}]

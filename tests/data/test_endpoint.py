@@ -13,7 +13,9 @@ import pytest
 from PIL import Image
 
 from cegrpo.data import chat, endpoint, parallel
-from cegrpo.data.endpoint import Client, Endpoint, EndpointError, Reply, in_parallel
+from cegrpo.data.chat import Reply
+from cegrpo.data.endpoint import Client, Endpoint, EndpointError
+from cegrpo.data.parallel import in_parallel
 from cegrpo.data.problem import DataError
 from fake_endpoint import Response, completion, error, in_turn, serve, throttled, truncated
 
@@ -174,6 +176,7 @@ def test_what_no_retry_mends_stops_the_job(connect, response, tries, words):
 
 def test_a_key_that_the_server_echoes_goes_no_further(connect, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "cegrpo")  # An earlier test's `main` may have set its own.
     escaped = Response(400, '{"error": "' + KEY.replace("/", "\\/") + '"}')
     with serve(in_turn(error(503, KEY), f"it is {KEY}", escaped)) as server, connect(server) as client:
         assert client.ask("a").text == "it is [key]"

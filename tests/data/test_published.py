@@ -170,6 +170,7 @@ def test_only_test_rows_are_a_benchmark(write_geometry3k, tmp_path):
         "pgps9k:x#split=train",
         "pgps9k:train.json",
         "geometry3k:x/val",
+        "geoqa:x/train-00000.parquet",
         "formalgeo7k:x",
         "geoqa",
         "playground:test",
@@ -191,7 +192,7 @@ for source in sys.argv[1:]:
 """
 
 
-def test_a_hub_id_downloads_only_what_it_reads(tmp_path):
+def test_a_hub_id_downloads_only_what_it_reads_and_then_needs_no_network(tmp_path):
     easyr1 = parquet([{"images": [{"bytes": PNG}], "problem": "<image>Q", "answer": "3"}])
     files = {"MM_Math/MM_Math.jsonl": json.dumps(MM).encode(), "MM_Math/MM_Math.zip": zipped({"MM_Math/a.png": PNG})}
     files |= {"data/test-0.parquet": easyr1, "data/train-0.parquet": easyr1, "big.zip": b""}
@@ -219,13 +220,18 @@ def test_a_hub_id_downloads_only_what_it_reads(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         env = {key: value for key, value in os.environ.items() if not re.search("(?i)^HF_|offline|proxy", key)}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "XDG_CACHE_HOME": str(tmp_path)}
         done = subprocess.run([sys.executable, "-c", HUB_CLIENT, *asked], env=env, capture_output=True, text=True)
         server.shutdown()
     *answers, error = done.stdout.splitlines() or [done.stderr]
     assert answers == [str([r"\frac{1}{2}, \{3\}"]), "['3']", "['4']"], error
     assert error.startswith("cannot read geoqa:hf://me/gone") and "404" in error
     assert sorted(filter(None, fetched)) == sorted(set(files) - {"data/train-0.parquet", "big.zip"})
+
+    command = [sys.executable, "-c", HUB_CLIENT, *asked[:3], "hf://me/set#split=train"]
+    offline = subprocess.run(command, env=env | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    *again, error = offline.stdout.splitlines()
+    assert again == answers and "the Hub did not give it" in error and "as it was last seen" in offline.stderr
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ def test_text_only_rows_numbers_and_other_fields(read_text):
         (line(answer="AB"), "a", "not a letter"),
         (line(answer="50"), "a", "not a letter"),
         (line(answer="a", choices=["b", "a"]), "a", "not a letter"),
+        (line(choices=None, choices_in_image="40, 50"), "a", "choices_in_image: choices must be a list"),
+        (line(choices=None, choices_in_image=[40, 50], answer="C"), "a", "no letter of the 2 choices"),
         (line(choices="40, 50"), "a", "must be a list"),
         (line(choices=["40", None]), "a", "a choice is empty"),
     ],
@@ -113,6 +115,11 @@ def test_an_unusable_source_is_an_error(write_geometry3k, tmp_path, source, spli
     write_geometry3k()
     with pytest.raises(DataError, match=re.escape(message)):
         read(source.format(tmp_path), split)
+
+
+def test_a_solution_keeps_its_own_key_too(read_text):
+    [problem], _ = read_text(line(Solution="So."))
+    assert problem.metadata == {"Solution": "So.", "solution": "So."}
 
 
 def test_geometry3k_by_root_split_or_folder(write_geometry3k, tmp_path):

@@ -8,7 +8,8 @@ import zlib
 import pytest
 from PIL import Image
 
-from cegrpo.data.problem import DataError, Skipped
+from cegrpo.data import prepared_writer
+from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.evaluation import markdown, pages
 
 VERSIONS = ("Text Dominant", "Text Lite", "Vision Intensive", "Vision Dominant", "Vision Only")
@@ -110,6 +111,25 @@ def test_pass_at_k(run, quiz):
     assert result["accuracy"]["value"] == 0.125 and run.calls[0].decoding.temperature == 1
 
 
+def test_top_k_and_top_p_reach_the_sampler_and_bind_the_label(run, quiz):
+    report = run.evaluate(quiz, "--temperature=0.6", "--top_k=20", "--top_p=0.95")
+    assert {(call.decoding.top_k, call.decoding.top_p) for call in run.calls} == {(20, 0.95)}
+    assert report["folder"].endswith("/rl-t0.6x1-k20-p0.95")
+    with pytest.raises(ValueError, match="top_k was 20 and is now None"):
+        run.evaluate(quiz, "--temperature=0.6", "--label=rl-t0.6x1-k20-p0.95")
+
+
+def test_a_prepared_benchmark_keeps_its_name_its_version_and_the_choices_in_its_image(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    problem = Problem("1", None, "See the image.", "B", metadata={"choices_in_image": ["30", "40"]})
+    prepared_writer.prepare([problem, Skipped("2", "no answer")], "quiz", "sets", trace_filter=None)
+    run.say = lambda problem, draw: "<answer>40</answer>"
+    for source in ("tfds:sets/quiz", "tfds:sets/quiz:1.0.0"):
+        [(name, result)] = run.evaluate(f"--benchmark={source}")["benchmarks"].items()
+        assert (name, result["source"]) == ("quiz", f"tfds:{tmp_path.resolve()}/sets/quiz/1.0.0")
+        assert result["accuracy"]["value"] == 0.5
+
+
 def test_mathverse_by_version_and_beside_the_paper(run, tmp_path, quiz):
     question = "Find x.\nChoices:\nA:30\nB:40"
     rows = [
@@ -191,6 +211,9 @@ def test_refuses_newer_or_damaged_files(run, quiz, cli, file, text, message):
         ("--samples=2", "set --temperature"),
         ("--samples=0", "above 0"),
         ("--temperature=nan", "0 or more"),
+        ("--top_k=20", "set --temperature"),
+        ("--temperature=1 --top_k=0", "above 0"),
+        ("--temperature=1 --top_p=95", "at most 1"),
         ("--label=../up", "a label is"),
         ("--input=code", "needs --given"),
         ("--given=file", "needs an --input"),

@@ -68,3 +68,9 @@ def test_reads_texts_as_people_save_them(tmp_path, caplog):
 def test_ambiguous_texts_are_refused(write_rows, rows, message):
     with pytest.raises(DataError, match=message):
         read_texts(write_rows("texts.jsonl", rows), {"a": ["1", "2"], "b": ["1"]})
+
+
+def test_given_texts_under_a_title_and_with_ids_as_floats(tmp_path):
+    (tmp_path / "given.csv").write_text("Descriptions\n\nid,text\n17.0,A square\n1.0,A circle\n")
+    texts = read_texts(tmp_path / "given.csv", {"quiz": ["17", "1", "1.0"]})
+    assert texts == {"quiz": {"17": "A square", "1.0": "A circle"}}
