@@ -35,6 +35,7 @@ class _Pod:
     index: int = 0
     count: int = 1
     store: Any = None
+    coordinates: bool = False
     timeout: float = 0
     meetings: int = 0
     asked_to_stop: bool = False
@@ -43,8 +44,9 @@ class _Pod:
 _pod = _Pod()
 
 
-def connect(index: int, count: int, store: Any, timeout: float) -> None:
-    _pod.index, _pod.count, _pod.store, _pod.timeout = index, count, store, timeout
+def connect(index: int, count: int, store: Any, coordinates: bool, timeout: float) -> None:
+    """`coordinates` is whether the store lives in this process."""
+    _pod.index, _pod.count, _pod.store, _pod.coordinates, _pod.timeout = index, count, store, coordinates, timeout
 
 
 def count() -> int:
@@ -108,38 +110,40 @@ def stoppable() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def together(purpose: str) -> Iterator[None]:
+def deadline(purpose: str) -> Iterator[None]:
     """Guards work on all hosts' chips. A collective cannot be interrupted, so past the deadline the process ends."""
-    gather(None, purpose)
     message = f"cegrpo: {purpose} took over hosts.timeout_seconds={_pod.timeout:g}: a host or a chip has hung"
     timer = threading.Timer(_pod.timeout, _exit, (RETRY, message))
     if _pod.count > 1:
         timer.start()
     try:
         yield
-    except RuntimeError as error:
-        if _pod.count > 1 and "RESOURCE_EXHAUSTED" not in str(error):
-            raise HostLost(f"A collective failed during {purpose}, as when a host is lost: {error}") from error
-        raise
     finally:
         timer.cancel()
 
 
+def together(purpose: str) -> contextlib.AbstractContextManager[None]:
+    """A meeting, so that no host starts a collective that another has stopped short of, and then a deadline."""
+    gather(None, purpose)
+    return deadline(purpose)
+
+
 def leave(status: int, reason: str) -> None:
-    """Tells the others that this host is ending early. Unless all do, it exits now, since JAX would wait for them."""
+    """On a pod, tells the others why this host is ending early, and exits. JAX's own exit would wait for them all."""
     if _pod.count == 1:
         return
     with contextlib.suppress(RuntimeError):  # The coordinator may be gone.
         _pod.store.key_value_set(f"cegrpo/left/{_pod.index}", reason)
         for _ in range(100):
             if len(_pod.store.key_value_dir_get("cegrpo/left/")) == _pod.count:
-                return
+                break
             time.sleep(0.1)
+    time.sleep(_pod.coordinates)  # The coordinator goes last, as JAX aborts any host that outlives it.
     _exit(status, "")
 
 
 def _exchange(own: Any, purpose: str, patient: bool) -> list[Any]:
-    store, deadline = _pod.store, time.monotonic() + _pod.timeout
+    store, limit = _pod.store, time.monotonic() + _pod.timeout
     _pod.meetings += 1
     store.key_value_set_bytes(f"cegrpo/{_pod.meetings}/{_pod.index}", pickle.dumps(own))
 
@@ -152,7 +156,7 @@ def _exchange(own: Any, purpose: str, patient: bool) -> list[Any]:
                     raise HostLost(f"The coordinator was lost during {purpose}: {error}") from error
             for key, reason in store.key_value_dir_get("cegrpo/left/"):
                 raise HostLost(f"Host {key.rpartition('/')[2]} ended the run: {reason}")
-            if time.monotonic() > deadline and not patient:
+            if time.monotonic() > limit and not patient:
                 raise HostLost(f"Host {host} did not come to {purpose} within hosts.timeout_seconds={_pod.timeout:g}")
 
     notes = [own if host == _pod.index else wait_for(host) for host in range(_pod.count)]

@@ -8,6 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cegrpo import hosts
+from cegrpo.data.problem import Skipped
 from cegrpo.run_folder import RunFolder
 from cegrpo.training.checkpoints import saved_step
 
@@ -20,7 +21,8 @@ class Progress:
     folder: RunFolder
     config: ConfigDict
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> Any:
+        """Empty if there is no such file."""
         return hosts.from_leader(lambda: self.folder.read_json(name, {}), f"reading {name}")
 
     def prefix_pool(self) -> str | None:
@@ -31,6 +33,12 @@ class Progress:
         steps = {s: max(self._saved_step(s, "latest"), self._saved_step(s, "best")) for s in ("sft", "rl")}
         others = {"base": "base" in self.read_json("summary.json"), "harvest": self.prefix_pool() is not None}
         return {stage: int(step) for stage, step in (steps | others).items() if step}
+
+    def skipped_by_sft(self) -> list[Skipped] | None:
+        """The rows that SFT left out, once it has begun."""
+        if not self._saved_step("sft", "latest"):
+            return None
+        return [Skipped(**row) for row in self.read_json("skipped/sft.json")]
 
     def has(self, stage: str) -> bool:
         return self.config[stage].steps != 0

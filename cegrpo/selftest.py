@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -82,34 +83,38 @@ def _sandbox(config: ConfigDict) -> Check:
 
 
 def _kernel(rig: Rig) -> Check:
-    """Trees and an image's intervals, against dense attention in float32. cuDNN takes only half precision."""
-    kernel, config = rig.policy.kernel, rig.policy.decoder.config
-    dtype = "bfloat16" if kernel == "cudnn" else "float32"
-    index, rows, rng = np.arange(LENGTH), rig.host_mesh.size, np.random.default_rng(0)
-    tree = np.select([index < 100, index < 600, index < 900], [900, 600, 900], index + 1)
-    image = np.where(index < 700, 0, index), np.where(index < 700, 700, index + 1)
-    q, k, v, cotangent = (
-        rng.standard_normal((rows, LENGTH, heads, config.head_dim)).astype(jnp.dtype(dtype))
-        for heads in (config.heads, config.kv_heads, config.kv_heads, config.heads)
-    )
+    """The decoder's heads on a tree and the ViT's on an image, in float32 and in the run's dtype."""
+    kernel, config, index = rig.policy.kernel, rig.policy.decoder.config, np.arange(LENGTH, dtype=np.int32)
+    tree = np.select([index < 100, index < 600, index < 900], [900, 600, 900], index + 1), None
+    image = np.where(index < 700, 700, index + 1), np.where(index < 700, 0, index)
+    cases = [
+        (config.heads, config.kv_heads, config.head_dim, tree),
+        (rig.tower.head_shape[0], *rig.tower.head_shape, image),
+    ]
+    rng, rows, results = np.random.default_rng(0), rig.host_mesh.size, {}
+    for dtype in sorted({rig.dtype.name} | (set() if kernel == "cudnn" else {"float32"})):  # cuDNN takes only halves.
+        errors = []
+        for heads, kv_heads, dim, intervals in cases:
+            shapes = [(rows, LENGTH, count, dim) for count in (heads, kv_heads, kv_heads, heads)]
+            arrays = [rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
+            arrays += jax.tree.map(lambda row: np.tile(row, (rows, 1)), intervals)
+            with jax.set_mesh(rig.host_mesh), jax.default_matmul_precision("highest" if dtype == "float32" else None):
+                errors.append(float(_error(*jax.device_put(arrays, by_rows(rig.host_mesh)), kernel)))
+        results[dtype] = np.max(hosts.gather(errors, "testing the kernel"))
+    detail = ", ".join(f"{error:.1e} in {dtype} (limit {KERNEL_LIMITS[dtype]:g})" for dtype, error in results.items())
+    passed = all(error <= KERNEL_LIMITS[dtype] for dtype, error in results.items())
+    return Check("kernel", passed, f"{kernel} differs from dense attention, in value or gradient, by {detail}")
 
-    @jax.jit
-    def error(q: Any, k: Any, v: Any, cotangent: Any, end: Any, begin: Any) -> jax.Array:
-        out, backward = jax.vjp(lambda *qkv: attention(*qkv, end, begin, kernel), q, k, v)  # type: ignore[call-arg]
+
+@functools.partial(jax.jit, static_argnames="kernel")
+def _error(q: Any, k: Any, v: Any, cotangent: Any, end: Any, begin: Any, kernel: str) -> jax.Array:
+    out, backward = jax.vjp(lambda q, k, v: attention(q, k, v, end, begin, kernel), q, k, v)
+    got = out, *backward(cotangent)
+    with jax.default_matmul_precision("highest"):
         mask = kernels.visible(jnp.arange(LENGTH) if begin is None else begin, end)
-        wide = (x.astype(jnp.float32) for x in (q, k, v))
-        plain, plain_backward = jax.vjp(lambda *qkv: _dense(mask, *qkv), *wide)
-        pairs = zip((out, *backward(cotangent)), (plain, *plain_backward(cotangent.astype(jnp.float32))), strict=True)
-        return jnp.stack([jnp.abs(got - want).max() / jnp.abs(want).max() for got, want in pairs]).max()
-
-    errors = []
-    with jax.set_mesh(rig.host_mesh), jax.default_matmul_precision("highest"):
-        for begin, end in ((None, tree), image):
-            intervals = jax.tree.map(lambda row: np.tile(row.astype(np.int32), (rows, 1)), (end, begin))
-            errors.append(float(error(*jax.device_put((q, k, v, cotangent, *intervals), by_rows(rig.host_mesh)))))
-    worst, limit = np.max(hosts.gather(errors, "testing the kernel")), KERNEL_LIMITS[dtype]
-    detail = f"{kernel} in {dtype} is within {worst:.1e} of dense attention, in value and gradient (limit {limit:g})"
-    return Check("kernel", bool(worst <= limit), detail)
+        out, backward = jax.vjp(functools.partial(_dense, mask), *(x.astype(jnp.float32) for x in (q, k, v)))
+        wanted = out, *backward(cotangent.astype(jnp.float32))
+    return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in zip(got, wanted, strict=True)]).max()
 
 
 def _dense(mask: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

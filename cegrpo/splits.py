@@ -50,8 +50,12 @@ def rows(source: str) -> Iterator[Problem | Skipped]:
     return itertools.chain(split.problems, split.skipped)
 
 
-def load(data: ConfigDict, name: str, scorer: Scorer) -> Split:
-    """One of sft, rl, validation and test. With no RL source, a share of the SFT source is held out for RL."""
+def load(data: ConfigDict, name: str, scorer: Scorer, skipped_before: Sequence[Skipped] | None = None) -> Split:
+    """One of sft, rl, validation and test. With no RL source, a share of the SFT source is held out for RL.
+
+    `skipped_before` stands in for the trace filter. A program near its time limit might pass one day and fail the
+    next, and that would change the order of the data under a run that resumes.
+    """
     shared = name in ("sft", "rl") and not data.rl and not mixes.entries(data, "rl")
     key, limit = ("sft", None) if shared else (name, data.limit[name])
     if mixes.entries(data, key):
@@ -68,7 +72,10 @@ def load(data: ConfigDict, name: str, scorer: Scorer) -> Split:
         split = Split(traced, split.skipped + untraced)
     if name != "test":
         split = _without(split, _unfit(split.problems, name, data))
-    if name == "sft" and data.filter_traces:
+    if name == "sft" and data.filter_traces and skipped_before is not None and not isinstance(split.problems, Rows):
+        verdicts = {row.id: row.reason for row in set(skipped_before) - set(split.skipped)}
+        split = _without(split, [verdicts.get(problem.id) for problem in split.problems])
+    elif name == "sft" and data.filter_traces:
         split = _filtered(split, scorer)
 
     reasons = collections.Counter(row.reason for row in split.skipped)

@@ -43,7 +43,7 @@ def join_hosts(timeout: float) -> None:
         jax.distributed.initialize(**settings, initialization_timeout=max(int(timeout), 300))
     if jax.process_count() > 1 and global_state.client is None:
         raise ValueError("This slice has several hosts: set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES, JAX_PROCESS_ID")
-    hosts.connect(jax.process_index(), jax.process_count(), global_state.client, timeout)
+    hosts.connect(jax.process_index(), jax.process_count(), global_state.client, bool(global_state.service), timeout)
 
 
 def cluster_settings(environment: Mapping[str, str], has_tpu: bool) -> dict | None:

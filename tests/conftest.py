@@ -12,6 +12,14 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")  # Not the user's own. CI
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quick_compilation():
+    """A tiny model compiles for far longer than it runs. Commands in processes of their own are optimized as usual."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Third-party samples that live beside the checkout."""

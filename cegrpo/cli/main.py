@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -43,8 +44,22 @@ def _explain(error: BaseException, with_traceback: bool) -> int:
         traceback.print_exception(error)
     else:
         print("cegrpo: " + "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())]), file=sys.stderr)
-    statuses = {hosts.Stopped: hosts.STOPPED, hosts.HostLost: hosts.RETRY, Taken: hosts.RETRY, KeyboardInterrupt: 130}
-    return statuses.get(type(error), 1)
+    statuses = {hosts.Stopped: hosts.STOPPED, KeyboardInterrupt: 130}
+    return statuses.get(type(error), hosts.RETRY if _may_pass(error) else 1)
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, is of a host, the network or a service, and so worth another try."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    # XLA and tensorstore tell their errors apart only in their texts.
+    lost = re.match(r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|UNKNOWN: .*Connection (closed|reset)", str(error))
+    own = isinstance(error, hosts.HostLost | Taken | ConnectionError | TimeoutError) or status in (
+        429,
+        *range(500, 600),
+    )
+    return own or bool(lost) or _may_pass(error.__cause__ or error.__context__)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -87,7 +87,7 @@ def _sweep(args: argparse.Namespace) -> Output:
                 status, f"failed with status {status}"
             )
             if status and args.status != hosts.RETRY:
-                args.status = hosts.RETRY if status == hosts.RETRY else 1
+                args.status = hosts.RETRY if status == hosts.RETRY or status < 0 else 1  # Below 0 is a signal.
     rows = [{"index": names.index(name), "folder": str(root / name), "state": state} for name, state in states.items()]
     return {"runs": rows}, "\n".join("{index:>3}  {folder}  {state}".format(**row) for row in rows)
 

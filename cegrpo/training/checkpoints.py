@@ -16,7 +16,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from cegrpo import paths
+from cegrpo import hosts, paths
 
 FORMAT = 1
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Checkpoints:
             arrays=ocp.args.StandardSave(_by_name(tree)),
             notes=ocp.args.JsonSave({"format": FORMAT, **notes}),
         )
-        with self._explained(step):
+        with hosts.deadline("starting a save"), self._explained(step):
             self._orbax.save(self._folder / str(step), args=items, force=True)
         self._saving = step, self._background.submit(self._finish, step)
 
@@ -110,7 +110,8 @@ class Checkpoints:
         self.wait()
         if self._whole is None:
             raise FileNotFoundError(f"{self._folder} has no checkpoint")
-        return self._orbax.restore(self._folder / str(self._whole), args=ocp.args.Composite(**items))
+        with hosts.deadline("restoring a checkpoint"):
+            return self._orbax.restore(self._folder / str(self._whole), args=ocp.args.Composite(**items))
 
     def _finish(self, step: int) -> None:
         with self._explained(step):

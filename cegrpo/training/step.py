@@ -155,6 +155,7 @@ class Trainer:
         with jax.set_mesh(self.mesh):
             sums = no_sums(trained(policy))
             for index, own_rows in enumerate(batches):
+                jax.block_until_ready(sums)  # Or every batch, with its image features, would be on the devices at once.
                 batch: Any = jax.make_array_from_process_local_data(by_rows(self.mesh), own_rows)
                 old = old_logprobs[index] if old_logprobs else batch.sampled_logprobs  # Unread in a first update.
                 sums, new = accumulate(sums, policy, batch, old, self.allowed, terms, self.dtype, self.remat)

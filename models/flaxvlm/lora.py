@@ -3,6 +3,7 @@
 Adapters stay apart from the base until export. Added to a bfloat16 matrix, most of a small update would round away.
 """
 
+import dataclasses
 import zlib
 from typing import Any, TypeVar
 
@@ -29,8 +30,8 @@ class LowRank(nnx.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         return jnp.einsum("...r,or->...o", jnp.einsum("...i,ri->...r", x, self.down[...]) * self.scale, self.up[...])
 
-    def add_to(self, matrix: np.ndarray) -> None:
-        matrix += self.scale * np.asarray(self.up[...], np.float32) @ np.asarray(self.down[...], np.float32)
+    def add_to(self, matrix: np.ndarray, layer: Any) -> None:
+        matrix += self.scale * np.asarray(self.up[layer], np.float32) @ np.asarray(self.down[layer], np.float32)
 
 
 class TokenRows(nnx.Module):
@@ -50,12 +51,12 @@ class TokenRows(nnx.Module):
             logits += jnp.where(jnp.arange(logits.shape[-1]) == token, more[..., index, None], 0)
         return logits
 
-    def add_to(self, matrix: np.ndarray) -> None:
-        matrix[list(self.ids)] += np.asarray(self.change[...], np.float32)
+    def add_to(self, matrix: np.ndarray, layer: Any) -> None:
+        matrix[list(self.ids)] += np.asarray(self.change[layer], np.float32)
 
 
 def adapted(abstract: T, rank: int, alpha: float, token_ids: tuple[int, ...] = ()) -> T:
-    """An abstract model frozen in bfloat16, with an adapter on each linear layer and on the rows of `token_ids`."""
+    """An abstract model frozen with bfloat16 matrices, and an adapter on each linear layer and on `token_ids`' rows."""
     model = map_weights(lambda _, param: jax.ShapeDtypeStruct(param.shape, jnp.bfloat16), abstract)
     for _, node in list(nnx.iter_graph(model)):
         if isinstance(node, nnx.Param):
@@ -81,12 +82,26 @@ def initial_adapters(like: T, seed: int) -> T:
 
 
 def merged(model: T) -> T:
-    """The same function with no adapters, in float32 on the host."""
-    whole: Any = map_weights(lambda _, param: np.array(param[...], np.float32), model)
+    """The same function with no adapters, for `export`. Each tensor is summed in float32 only when it is read."""
+    whole: Any = map_weights(lambda _, param: param.get_value(), model)
     for _, node in list(nnx.iter_graph(whole)):
-        if isinstance(node, nnx.Param):
-            node.set_metadata(frozen=False)
-        elif isinstance(node, Linear | Table) and node.adapter is not None:
-            node.adapter.add_to(node.weight.get_value())
+        if isinstance(node, Linear | Table) and node.adapter is not None:
+            node.weight.set_value(_Sum(node.weight.get_value(), node.adapter))
             node.adapter = nnx.data(None)
     return whole
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    base: jax.Array
+    adapter: LowRank | TokenRows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def __getitem__(self, layer: Any) -> np.ndarray:
+        """`layer` is one of a stack, or `...`."""
+        matrix = np.array(self.base[layer], np.float32)
+        self.adapter.add_to(matrix, layer)
+        return matrix

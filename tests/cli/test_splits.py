@@ -5,7 +5,7 @@ import pytest
 import examples
 from cegrpo import splits
 from cegrpo.config.defaults import defaults
-from cegrpo.data.problem import DataError
+from cegrpo.data.problem import DataError, Skipped
 from cegrpo.reward.sandbox import Sandbox
 from cegrpo.reward.score import Scorer
 
@@ -56,3 +56,10 @@ def test_training_skips_proofs_and_testing_keeps_them(shared_data, scorer):
     config.update(dict.fromkeys(("rl", "validation", "test"), f"geolaux:{shared_data / 'geolaux'}"))
     loaded = [splits.load(config, name, scorer) for name in ("rl", "validation", "test")]
     assert [(len(split.problems), len(split.skipped)) for split in loaded] == [(71, 39), (71, 39), (110, 0)]
+
+
+def test_a_resumed_run_keeps_the_filters_earlier_verdicts(tmp_path):
+    rows = [{"id": id, "trace": "would fail now"} for id in "aabc"]
+    before = [Skipped("a", "duplicate id"), Skipped("b", "perception")]
+    split = splits.load(data(tmp_path, rows), "sft", None, before)
+    assert ([problem.id for problem in split.problems], split.skipped) == (["a", "c"], before)

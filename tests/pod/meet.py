@@ -24,8 +24,10 @@ def play(args):
         elif scene == "hang together":
             with hosts.together("the update"):
                 time.sleep(60)
-        elif scene == "fail" and second:
-            raise ValueError("its disk is gone")
+        elif scene == "fail":
+            if second:
+                raise ValueError("its disk is gone")
+            time.sleep(12)  # By when the second has left.
         elif scene == "stop" and second:
             signal.raise_signal(signal.SIGTERM)
             hosts.stop_if_asked()

@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 from cegrpo import hosts, startup
+from cegrpo.cli.main import _explain
 from cegrpo.config.defaults import defaults
 from cegrpo.training.loop import Plan
 from commands import pod
@@ -96,3 +98,32 @@ def test_the_first_host_ends_with_a_message_when_the_second_goes_wrong(scene, st
             second.kill()
     assert message in said
     assert first.returncode == status
+
+
+def caused_by(cause):
+    error = OSError("Cannot go on")
+    error.__cause__ = cause
+    return error
+
+
+def refused(status):
+    error = OSError("The server said no")
+    error.response = types.SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (caused_by(refused(429)), 75),
+        (caused_by(refused(503)), 75),
+        (caused_by(refused(404)), 1),
+        (caused_by(hosts.HostLost()), 75),
+        (caused_by(TimeoutError()), 75),
+        (RuntimeError("UNAVAILABLE: a peer went away"), 75),
+        (RuntimeError("INTERNAL: the compiler failed"), 1),
+        (OSError(28, "No space left on device"), 1),
+    ],
+)
+def test_only_a_fault_that_may_pass_asks_for_another_try(error, status):
+    assert _explain(error, with_traceback=False) == status

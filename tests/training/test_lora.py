@@ -87,7 +87,13 @@ def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(wo
 
     sampler = Sampler(state.policy, world.tokenizer, Capacity(slots=1, prefill_tokens=1), jnp.float32)
     ((sampled,),) = sampler.sample([Request(world.trunks[0])], Decoding(8))
-    expected = plain.along(lora.merged(state.policy), sampled.trunk, sampled.ids, world.allowed, 1.0)
+    expected = plain.along(
+        map_weights(lambda _, param: param[...], lora.merged(state.policy)),
+        sampled.trunk,
+        sampled.ids,
+        world.allowed,
+        1.0,
+    )
     np.testing.assert_allclose(sampled.logprobs, expected.max(-1), atol=2e-4)
 
 

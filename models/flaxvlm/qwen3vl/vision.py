@@ -63,6 +63,7 @@ class Tower(nnx.Module):
         self.config = config
         self.patches_per_token = config.merge**2
         self.feature_shape = (1 + len(config.deepstack_blocks), config.width * config.merge**2)
+        self.head_shape = (config.heads, config.width // config.heads)
         self.patch_embed = PatchEmbed(config)
         self.pos_embed = Table(config.table_side**2, config.width, (None, "embed"))
         self.blocks = Block(config)
