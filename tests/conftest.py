@@ -7,6 +7,8 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Whatever a test names, Google's clients find no credentials, and do not ask the cloud's metadata server for any.
+os.environ["GOOGLE_APPLICATION_CREDENTIALS"], os.environ["NO_GCE_CHECK"] = "/dev/null/absent.json", "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")  # Not the user's own. CI names one, for all its tests.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"

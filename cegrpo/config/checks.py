@@ -88,7 +88,8 @@ def check_resume(saved: ConfigDict, config: ConfigDict, begun: Mapping[str, int]
         stage = _stage_of(key)
         floor = {"steps": begun.get(STAGES[stage]), "epochs": old}.get(key.rpartition(".")[2])
         longer = stage == latest and None not in (floor, new) and new > floor
-        if new != old and stage <= latest and not longer and not _matches(key, _HARMLESS):
+        unused = key.startswith("data.mix.") and not config.data.prepared
+        if new != old and stage <= latest and not (longer or unused or _matches(key, _HARMLESS)):
             faults.append(f"{key} was {old!r} and is now {new!r}")
     if faults:
         raise ConfigError(f"This run began with another config: {'; '.join(faults)}. Use a new --workdir.")

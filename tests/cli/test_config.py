@@ -50,7 +50,7 @@ def test_flags_set_values_of_each_type():
         ("--config.reward.function=nowhere.py:f", "reward.function"),
         ("--config.reward.function=math:sqrt", "a function of (response, problem, score)"),
         ("--config.rl.batch_size=None", "rl.batch_size must be set"),
-        ("--workdir=gs://bucket/run", "must be a local path"),
+        ("--workdir=s3://bucket/run", "must be a local path"),
         ("--config.mesh.tensor=3", "does not fit 4 device"),
         ("--config.model.source=./missing", "no model folder"),
         ("--config.data.test=missing.jsonl", "missing.jsonl does not exist"),
@@ -130,3 +130,12 @@ def test_paths_are_stored_so_that_a_run_resumes_from_any_directory(tmp_path, mon
 def test_the_docs_name_every_key():
     named = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs" / "configs.md").read_text("utf-8")))
     assert [key for key in flatten(defaults()) if not {key, key.rpartition(".")[2]} & named] == []
+
+
+def test_a_paper_run_from_before_the_mixes_and_lora_resumes():
+    config = cegrpo.load_config("paper")
+    old = {key: value for key, value in flatten(config).items() if not key.startswith(("data.mix", "lora", "hosts"))}
+    check_resume(from_dict(old), config, {"sft": 5, "rl": 5})
+    config.data.prepared = "prepared"
+    with pytest.raises(ConfigError, match=r"data\.mix\.sft was"):
+        check_resume(from_dict(old), config, {"sft": 5})
