@@ -1,6 +1,7 @@
 """Finds a config by name or path, and applies flags to it."""
 
 import difflib
+import functools
 import importlib.resources
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
@@ -106,8 +107,13 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
     return flat
 
 
+@functools.cache
+def _known_keys() -> tuple[str, ...]:
+    return tuple(flatten(defaults()))
+
+
 def _check_key(key: str) -> None:
-    known = flatten(defaults())
+    known = _known_keys()
     if key not in known:
         hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, 1))
         raise ConfigError(f"There is no config key {key}.{hint}")

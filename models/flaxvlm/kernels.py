@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-SPLASH_BLOCK = 512
+SPLASH_BLOCK = 512  # In float32 at the highest precision, that takes minutes to compile, so it gets the smallest.
 _LANES = 128  # Splash's blocks are multiples of this.
 
 Heads = Float[Array, "batch length heads dim"]
@@ -25,7 +25,7 @@ def splash(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
 
     length = q.shape[1]
     padding = jnp.arange(length, length + -length % _LANES)
-    size = math.gcd(length + len(padding), SPLASH_BLOCK)
+    size = math.gcd(length + len(padding), _LANES if q.dtype == jnp.float32 else SPLASH_BLOCK)
     names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
     sizes: dict[str, Any] = dict.fromkeys(names, size)
     device = jax.sharding.get_abstract_mesh().abstract_device
