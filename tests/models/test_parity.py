@@ -138,7 +138,9 @@ def in_config(module, **changes):
 def in_tower_code(*replacement):
     def plant(port, patch):
         patch(*replacement)
-        patch(encoding, "run_tower", jax.jit(lambda tower, patches, counts, _: tower(patches, counts), static_argnums=3))
+        patch(
+            encoding, "run_tower", jax.jit(lambda tower, patches, counts, _: tower(patches, counts), static_argnums=3)
+        )
 
     return plant
 
