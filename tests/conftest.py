@@ -2,6 +2,7 @@ import os
 import types
 from pathlib import Path
 
+import filelock
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -10,7 +11,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Whatever a test names, Google's clients find no credentials, and do not ask the cloud's metadata server for any.
 os.environ["GOOGLE_APPLICATION_CREDENTIALS"], os.environ["NO_GCE_CHECK"] = "/dev/null/absent.json", "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")  # Not the user's own. CI names one, for all its tests.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # Not the user's own.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
@@ -43,17 +44,25 @@ def store(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def cli(tmp_path_factory):
-    from commands import Commands
-
-    return Commands(os.environ["JAX_COMPILATION_CACHE_DIR"] or tmp_path_factory.mktemp("compiled"))
+def lasting(tmp_path_factory):
+    """For what is slow to make. CI names a new folder, so that its several runs of pytest make each thing once."""
+    return Path(os.environ.get("CEGRPO_TEST_CACHE") or tmp_path_factory.mktemp("lasting"))
 
 
 @pytest.fixture(scope="session")
-def smoke(cli, tmp_path_factory):
+def cli(lasting):
+    from commands import Commands
+
+    return Commands(lasting / "compiled")
+
+
+@pytest.fixture(scope="session")
+def smoke(cli, lasting):
     """A finished, unbroken run on one device. Copy it before changing it."""
-    path = tmp_path_factory.mktemp("runs") / "smoke run"
-    cli("run", "--config=smoke", f"--workdir={path}")
+    path = lasting / "smoke run"
+    with filelock.FileLock(lasting / "smoke.lock"):
+        if not (path / "results.png").exists():
+            cli("run", "--config=smoke", f"--workdir={path}")
     return path
 
 

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import json
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -76,7 +77,9 @@ def test_the_base_model_is_small():
 
 
 @pytest.mark.slow
-def test_the_recipe_trains_every_weight_and_makes_the_shipped_tokenizer(tmp_path):
+def test_the_recipe_trains_every_weight_and_makes_the_shipped_tokenizer(tmp_path, request):
+    jax.config.update("jax_disable_most_optimizations", False)  # This one runs for longer than it compiles.
+    request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", True))
     losses = pretrain.pretrain(tmp_path / "base", (dataclasses.replace(pretrain.PHASES[0], steps=60),))
     assert losses[-1] < losses[0] / 3
     trained = safetensors.numpy.load_file(tmp_path / "base" / "model.safetensors")
