@@ -87,7 +87,7 @@ def _kernel(rig: Rig) -> Check:
     kernel, config, index = rig.policy.kernel, rig.policy.decoder.config, np.arange(LENGTH, dtype=np.int32)
     tree = np.select([index < 100, index < 600, index < 900], [900, 600, 900], index + 1), None
     image = np.where(index < 700, 700, index + 1), np.where(index < 700, 0, index)
-    cases = [
+    cases: list[tuple[Any, ...]] = [
         (config.heads, config.kv_heads, config.head_dim, tree),
         (rig.tower.head_shape[0], *rig.tower.head_shape, image),
     ]
