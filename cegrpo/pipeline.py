@@ -170,7 +170,8 @@ class Run(contextlib.ExitStack):
         """Reads and tries the named splits, and only then writes to the folder, so that bad input leaves no trace."""
         new = [name for name in names if name not in self._splits and (self.config.data[name] or name != "validation")]
         for name in new:
-            self._splits[name] = splits.load(self.config.data, name, self.scorer, self._progress.skipped_by_sft())
+            before = self._progress.skipped_by_sft() if name == "sft" else None
+            self._splits[name] = splits.load(self.config.data, name, self.scorer, before)
             hosts.agree(len(self._problems(name)), f"the number of usable problems in data.{name}")
             first = list(self._problems(name)[:16])
             trunks = self._prompter.trunks(first)

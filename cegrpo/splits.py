@@ -72,11 +72,8 @@ def load(data: ConfigDict, name: str, scorer: Scorer, skipped_before: Sequence[S
         split = Split(traced, split.skipped + untraced)
     if name != "test":
         split = _without(split, _unfit(split.problems, name, data))
-    if name == "sft" and data.filter_traces and skipped_before is not None and not isinstance(split.problems, Rows):
-        verdicts = {row.id: row.reason for row in set(skipped_before) - set(split.skipped)}
-        split = _without(split, [verdicts.get(problem.id) for problem in split.problems])
-    elif name == "sft" and data.filter_traces:
-        split = _filtered(split, scorer)
+    if name == "sft" and data.filter_traces:
+        split = _filtered(split, scorer, skipped_before)
 
     reasons = collections.Counter(row.reason for row in split.skipped)
     commonest = "".join(f"\n  {count} x {reason}" for reason, count in reasons.most_common(3))
@@ -114,17 +111,20 @@ def _unfit(problems: Sequence[Problem], name: str, data: ConfigDict) -> list[str
     return [reason(problem.judge_only, len(problem.trace or "")) for problem in problems]
 
 
-def _filtered(split: Split, scorer: Scorer) -> Split:
+def _filtered(split: Split, scorer: Scorer, skipped_before: Sequence[Skipped] | None) -> Split:
     """Without the traces that fail the trace filter. Prepared data went through it once and for all."""
-    if not isinstance(split.problems, Rows):
-        # Shared out, which also gives all hosts one verdict on a program that is near its time limit.
-        mine = {index: split.problems[index] for index in hosts.share([1] * len(split.problems))}
-        own = scorer.rejections([(p.trace or "", p.answer, p.grading_choices) for p in mine.values()])
-        reasons = collections.ChainMap(*hosts.gather(dict(zip(mine, own, strict=True)), "filtering the traces"))
-        return _without(split, [reasons[index] for index in range(len(split.problems))])
-    if raw := [data_set.place for data_set in split.problems.sets if not data_set.traces_filtered]:
-        raise DataError(f"{raw[0]} was prepared --unfiltered: prepare it again, or set data.filter_traces=False")
-    return split
+    if isinstance(split.problems, Rows):
+        if raw := [data_set.place for data_set in split.problems.sets if not data_set.traces_filtered]:
+            raise DataError(f"{raw[0]} was prepared --unfiltered: prepare it again, or set data.filter_traces=False")
+        return split
+    if skipped_before is not None:
+        verdicts = {row.id: row.reason for row in set(skipped_before) - set(split.skipped)}
+        return _without(split, [verdicts.get(problem.id) for problem in split.problems])
+    # Shared out, which also gives all hosts one verdict on a program that is near its time limit.
+    mine = {index: split.problems[index] for index in hosts.share([1] * len(split.problems))}
+    own = scorer.rejections([(p.trace or "", p.answer, p.grading_choices) for p in mine.values()])
+    reasons = collections.ChainMap(*hosts.gather(dict(zip(mine, own, strict=True)), "filtering the traces"))
+    return _without(split, [reasons[index] for index in range(len(split.problems))])
 
 
 def _without(split: Split, reasons: list[str | None]) -> Split:

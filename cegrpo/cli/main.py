@@ -55,11 +55,9 @@ def _may_pass(error: BaseException | None) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", None)
     # XLA and tensorstore tell their errors apart only in their texts.
     lost = re.match(r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|UNKNOWN: .*Connection (closed|reset)", str(error))
-    own = isinstance(error, hosts.HostLost | Taken | ConnectionError | TimeoutError) or status in (
-        429,
-        *range(500, 600),
-    )
-    return own or bool(lost) or _may_pass(error.__cause__ or error.__context__)
+    passing = isinstance(error, hosts.HostLost | Taken | ConnectionError | TimeoutError)
+    busy = status == 429 or status in range(500, 600)
+    return passing or busy or bool(lost) or _may_pass(error.__cause__ or error.__context__)
 
 
 def _parser() -> argparse.ArgumentParser:
