@@ -73,40 +73,62 @@ class Sampler:
         self.prefilled_tokens = 0
 
     def sample(
-        self, requests: Sequence[Request], decoding: Decoding, progress: Callable[[int], object] = int
+        self,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        progress: Callable[[int], object] = int,
+        on_end: Callable[[Request, int, Completion], object] = lambda request, branch, completion: None,
     ) -> list[list[Completion]]:
-        """Each request's completions. `progress` is told how many more have ended after each chunk."""
+        """Each request's completions.
+
+        `on_end` is given each completion soon after it ends, and `progress` is told how many more have ended after each
+        chunk. Both are called in this thread, while the device decodes the next chunk.
+        """
         if not requests:
             return []
         # Short trunks first: they tend to have the most left to generate, and like lengths waste the least reading.
         given, requests = requests, sorted(dict.fromkeys(requests), key=lambda request: len(request.trunk))
+        completions = {}
+        for ended in self._chunks(requests, decoding):
+            for request, branch, completion in ended:
+                completions[request, branch] = completion
+                on_end(request, branch, completion)
+            progress(len(ended))
+        return [[completions[request, branch] for branch in range(request.branches)] for request in given]
+
+    def _chunks(
+        self, requests: Sequence[Request], decoding: Decoding
+    ) -> Iterator[list[tuple[Request, int, Completion]]]:
+        """The branches that ended in each chunk, yielded once the next chunk is under way."""
         slots, widest = self._capacity.slots, max(request.branches for request in requests)
         rows, length = self._capacity.table_shape(widest, len(requests[-1].trunk) - 1)
         schedule = Schedule(requests, slots, rows, decoding.max_new_tokens)
-        completions = {}
         with jax.set_mesh(self._mesh):
             trunks = programs.empty_cache(self._policy, rows, length)
             suffixes = programs.empty_cache(self._policy, slots, decoding.max_new_tokens)
-            sources = self._trunk_caches(requests)
-            settings = (self._allowed, self._stops, decoding, self._capacity.chunk)
-            while not schedule.done:
-                hosts.stop_if_asked()
+        sources = self._trunk_caches(requests)
+        settings = (self._allowed, self._stops, decoding, self._capacity.chunk)
+        finished: list[tuple[Request, int, Completion]] = []
+        while not schedule.done:
+            hosts.stop_if_asked()
+            with jax.set_mesh(self._mesh):
                 for row in schedule.start_waiting():
                     trunks = programs.insert(trunks, row, *next(sources))
                 suffixes, *out = programs.decode(
                     self._policy, trunks, schedule.table, suffixes, schedule.slots, *settings
                 )
-                finished = schedule.advance(*jax.device_get(out))
-                for ended in finished:
-                    request, tokens = requests[ended.request], ended.tokens
-                    if not np.isfinite(tokens.logprobs).all():
-                        raise FloatingPointError("The model's logits are not finite: its weights have diverged")
-                    completion = Completion(request.trunk, *tokens, truncated=not self._stops[tokens.ids[-1]])
-                    completions[request, ended.branch] = completion
-                    if request.keep:
+            yield finished
+            finished = []
+            for ended in schedule.advance(*jax.device_get(out)):
+                request, tokens = requests[ended.request], ended.tokens
+                if not np.isfinite(tokens.logprobs).all():
+                    raise FloatingPointError("The model's logits are not finite: its weights have diverged")
+                completion = Completion(request.trunk, *tokens, truncated=not self._stops[tokens.ids[-1]])
+                finished.append((request, ended.branch, completion))
+                if request.keep:
+                    with jax.set_mesh(self._mesh):
                         self._keep(completion, trunks, ended.row, suffixes, ended.slot)
-                progress(len(finished))
-        return [[completions[request, branch] for branch in range(request.branches)] for request in given]
+        yield finished
 
     def _keep(self, completion: Completion, trunks: Cache, row: int, suffixes: Cache, slot: int) -> None:
         length = len(completion.trunk) - 1
