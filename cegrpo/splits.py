@@ -17,7 +17,7 @@ from cegrpo.data.prepared import Prepared, Rows
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.warmup import geometry3k_traces
 from cegrpo.playground import problems as playground
-from cegrpo.reward.score import Scorer
+from cegrpo.tasks import AnyScorer
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def rows(source: str) -> Iterator[Problem | Skipped]:
     return itertools.chain(split.problems, split.skipped)
 
 
-def load(data: ConfigDict, name: str, scorer: Scorer, skipped_before: Sequence[Skipped] | None = None) -> Split:
+def load(data: ConfigDict, name: str, scorer: AnyScorer, skipped_before: Sequence[Skipped] | None = None) -> Split:
     """One of sft, rl, validation and test. With no RL source, a share of the SFT source is held out for RL.
 
     `skipped_before` stands in for the trace filter. A program near its time limit might pass one day and fail the
@@ -111,7 +111,7 @@ def _unfit(problems: Sequence[Problem], name: str, data: ConfigDict) -> list[str
     return [reason(problem.judge_only, len(problem.trace or "")) for problem in problems]
 
 
-def _filtered(split: Split, scorer: Scorer, skipped_before: Sequence[Skipped] | None) -> Split:
+def _filtered(split: Split, scorer: AnyScorer, skipped_before: Sequence[Skipped] | None) -> Split:
     """Without the traces that fail the trace filter. Prepared data went through it once and for all."""
     if isinstance(split.problems, Rows):
         if raw := [data_set.place for data_set in split.problems.sets if not data_set.traces_filtered]:
@@ -122,7 +122,7 @@ def _filtered(split: Split, scorer: Scorer, skipped_before: Sequence[Skipped] | 
         return _without(split, [verdicts.get(problem.id) for problem in split.problems])
     # Shared out, which also gives all hosts one verdict on a program that is near its time limit.
     mine = {index: split.problems[index] for index in hosts.share([1] * len(split.problems))}
-    own = scorer.rejections([(p.trace or "", p.answer, p.grading_choices) for p in mine.values()])
+    own = scorer.trace_faults(list(mine.values()))
     reasons = collections.ChainMap(*hosts.gather(dict(zip(mine, own, strict=True)), "filtering the traces"))
     return _without(split, [reasons[index] for index in range(len(split.problems))])
 

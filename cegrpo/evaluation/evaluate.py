@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,20 +10,24 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
-from cegrpo import hosts
+from cegrpo import hosts, tasks
 from cegrpo.credit.groups import Start
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import Problem
 from cegrpo.protocol.trace import final_answer
-from cegrpo.reward.grading import grade
 from cegrpo.rollouts import Rollouts
 from cegrpo.sampling.tokens import Decoding
 from flaxvlm.model import LanguageModel
 
+_MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What came of one problem. One that could not be put to the model has no response, and is wrong."""
+    """What came of one problem. One that could not be put to the model has no response, and is wrong.
+
+    `events` is 0 where the structure is invalid. `tags` is the problem's small metadata, to split results by.
+    """
 
     id: str
     response: str | None
@@ -32,6 +37,9 @@ class Outcome:
     valid: bool = False
     action_rate: float = 0.0
     truncated: bool = False
+    events: int = 0
+    tokens: int = 0
+    tags: dict[str, str | float] = dataclasses.field(default_factory=dict)
 
 
 def evaluate(
@@ -40,21 +48,26 @@ def evaluate(
     """A response's one answer is graded even where the rest of its structure is invalid."""
     with tqdm(desc="evaluate", total=len(problems) // hosts.count(), unit="problem", leave=False, disable=None) as bar:
         groups = rollouts.survey(policy, [*map(Start, problems)], 1, Decoding(max_new_tokens), progress=bar.update)
-    weights = rollouts.scorer.weights
-    outcomes = {problem.id: Outcome(problem.id, None, weights.invalid) for problem in problems}
+    scorer, task = rollouts.scorer, getattr(rollouts, "task", tasks.GEOMETRY)
+    outcomes = {p.id: Outcome(p.id, None, scorer.weights.invalid, tags=_tags(p)) for p in problems}
+    by_id = {
+        problem.id: problem for problem in problems
+    }  # A group's own has lost its image, which a task may grade by.
     for group in groups:
-        problem, (response,), (score,) = group.start.problem, group.responses, group.scores
+        problem, (response,), (score,) = by_id[group.start.problem.id], group.responses, group.scores
         answer = final_answer(response)
         outcomes[problem.id] = Outcome(
             problem.id,
             response,
             group.rewards[0],
             answer,
-            correct=answer is not None
-            and grade(answer, problem.answer, problem.grading_choices, tolerance=weights.answer_tolerance),
+            correct=score.correct if score.valid else answer is not None and scorer.is_right(answer, problem),
             valid=score.valid,
             action_rate=score.action_rate,
             truncated=group.completions[0].truncated,
+            events=len(task.events(response)),
+            tokens=len(group.completions[0].ids),
+            tags=_tags(problem),
         )
     return list(outcomes.values())
 
@@ -79,3 +92,16 @@ def blanked(problem: Problem) -> Problem:
     file = io.BytesIO()
     Image.new("L", open_image(problem.image).size, "white").save(file, "PNG")
     return dataclasses.replace(problem, image=file.getvalue())
+
+
+def _tags(problem: Problem) -> dict[str, str | float]:
+    """Finite numbers, truth values and short texts. A worked solution is no tag, however short."""
+
+    def small(value: Any) -> bool:
+        if isinstance(value, str):
+            return len(value) <= _MAX_TAG_CHARACTERS
+        return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+
+    return dict(
+        [(key, value) for key, value in problem.metadata.items() if key != "solution" and small(value)][:_MAX_TAGS]
+    )

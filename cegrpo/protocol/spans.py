@@ -4,11 +4,11 @@ Tags merge with their neighbours when tokenized, so they are found in the bytes 
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from cegrpo.protocol.trace import parse
+from cegrpo.protocol.trace import Event, parse
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,16 @@ class Span:
     end: int
 
 
-def event_spans(pieces: Sequence[bytes]) -> list[Span]:
-    """The span of each event, in order, given each token's bytes. Raises `ProtocolError` as `parse` does."""
+def event_spans(
+    pieces: Sequence[bytes], read: Callable[[str], Sequence[Event]] = lambda text: parse(text).events
+) -> list[Span]:
+    """The span of each event that `read` finds, in order, given each token's bytes. Raises what `read` raises."""
     # Unlike U+FFFD, an escaped byte encodes back to one byte. The parser treats the two alike.
     text = b"".join(pieces).decode("utf-8", "surrogateescape")
     token_ends = list(accumulate(map(len, pieces)))
     spans = []
     character = byte = 0
-    for event in parse(text).events:
+    for event in read(text):
         first_byte = byte + _byte_length(text[character : event.start])
         character, byte = event.end, first_byte + _byte_length(text[event.start : event.end])
         spans.append(Span(event.kind, bisect_right(token_ends, first_byte), bisect_right(token_ends, byte - 1) + 1))

@@ -1,4 +1,4 @@
-"""Reading and writing Code-CoT traces."""
+"""Reading and writing Code-CoT traces, and reading the responses of a task with tags of its own."""
 
 import re
 from collections.abc import Sequence
@@ -47,21 +47,30 @@ def parse(response: str) -> Trace:
     """Reads a response in linear time, or raises a `ProtocolError` that names the first broken rule."""
     if not isinstance(response, str):
         raise TypeError(f"a response is a str, not {type(response).__name__}")
-    blocks = _blocks(response)
+    blocks = _blocks(response, _TAG, typed="action")
     for kind in ("perception", "answer"):
         if sum(block.kind == kind for block in blocks) != 1:
             raise ProtocolError(f"there must be exactly one <{kind}>")
     perception, *events, answer = blocks
     if perception.kind != "perception" or response[: perception.start].strip():
         raise ProtocolError("<perception> must come first")
-    if answer.kind != "answer" or response[answer.end :].strip():
-        raise ProtocolError("<answer> must come last")
-    if not answer.body:
-        raise ProtocolError("<answer> must not be empty")
+    _check_ending(response, answer)
     trace = Trace(_unnumbered(perception.body), _plan(response, blocks), tuple(events), answer.body)
     if len(trace.actions) < MIN_ACTIONS:
         raise ProtocolError(f"there must be at least {MIN_ACTIONS} actions")
     return trace
+
+
+def tagged_events(response: str, tags: Sequence[str]) -> tuple[Event, ...]:
+    """The events of a response that has one or more blocks of `tags` and then an answer, or else a `ProtocolError`."""
+    blocks = _blocks(response, re.compile(f"</?(?:{'|'.join(map(re.escape, tags))}|answer)>"))
+    if sum(block.kind == "answer" for block in blocks) != 1:
+        raise ProtocolError("there must be exactly one <answer>")
+    *events, answer = blocks
+    _check_ending(response, answer)
+    if not events:
+        raise ProtocolError(f"there must be at least one {' or '.join(f'<{tag}>' for tag in tags)}")
+    return tuple(events)
 
 
 def final_answer(response: str) -> str | None:
@@ -96,15 +105,22 @@ def render(perception: Sequence[str], plan: str, events: Sequence[tuple[str, str
     return "\n".join([*lines, f"<answer>{answer}</answer>"])
 
 
-def _blocks(response: str) -> list[Event]:
-    """Every tagged block in order, perception and answer included."""
+def _check_ending(response: str, last: Event) -> None:
+    if last.kind != "answer" or response[last.end :].strip():
+        raise ProtocolError("<answer> must come last")
+    if not last.body:
+        raise ProtocolError("<answer> must not be empty")
+
+
+def _blocks(response: str, tag: re.Pattern[str], typed: str | None = None) -> list[Event]:
+    """Every tagged block in order, perception and answer included. The tag named `typed` has a type and holds code."""
     blocks = []
-    tags = _TAG.finditer(response)
+    tags = tag.finditer(response)
     for opening in tags:
         if opening[0].startswith("</"):
             raise ProtocolError(f"tags must be balanced: {opening[0]} closes nothing")
-        name = "action" if opening[0].startswith("<action") else opening[0][1:-1]
-        kind = _action_kind(opening[0]) if name == "action" else name
+        name = opening[0][1:-1].split(maxsplit=1)[0]
+        kind = _action_kind(opening[0]) if name == typed else name
         closing = next(tags, None)
         if closing is None:
             raise ProtocolError(f"tags must be balanced: <{name}> is never closed")
@@ -113,9 +129,7 @@ def _blocks(response: str) -> list[Event]:
         if closing[0] != f"</{name}>":
             raise ProtocolError(f"tags must be balanced: {closing[0]} closes <{name}>")
         body = response[opening.end() : closing.start()]
-        blocks.append(
-            Event(kind, _trim_code(body) if name == "action" else body.strip(), opening.start(), closing.end())
-        )
+        blocks.append(Event(kind, _trim_code(body) if name == typed else body.strip(), opening.start(), closing.end()))
     return blocks
 
 

@@ -18,13 +18,25 @@ def total(response: str, problem: Any, score: Score) -> float:
     return score.total
 
 
+def named(name: str) -> Any:
+    """What `FILE.py:NAME` or `MODULE:NAME` names. This runs the user's code, which may raise anything."""
+    place, _, attribute = name.rpartition(":")
+    return runpy.run_path(place)[attribute] if place.endswith(".py") else pkgutil.resolve_name(name)
+
+
+def finite(reward: Any, giver: str, problem: Any) -> float:
+    """A user's reward as a float. One NaN would spoil the weights, so it stops the run."""
+    if not hasattr(reward, "__float__") or not math.isfinite(reward):
+        raise ValueError(f"{giver} gave {reward!r} for problem {problem.id}, not a finite number")
+    return float(reward)
+
+
 def load(name: str) -> RewardFunction:
     """The function that `FILE.py:FUNCTION` or `MODULE:FUNCTION` names, or the built-in reward for an empty name."""
     if not name:
         return total
-    place, _, attribute = name.rpartition(":")
     try:
-        function = runpy.run_path(place)[attribute] if place.endswith(".py") else pkgutil.resolve_name(name)
+        function = named(name)
         inspect.signature(function).bind("response", "problem", "score")
     except Exception as error:  # The user's code may raise anything.
         raise ValueError(
@@ -33,9 +45,6 @@ def load(name: str) -> RewardFunction:
         ) from error
 
     def checked(response: str, problem: Any, score: Score) -> float:
-        reward = function(response, problem, score)
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise ValueError(f"reward.function={name!r} gave {reward!r} for problem {problem.id}, not a finite number")
-        return float(reward)
+        return finite(function(response, problem, score), f"reward.function={name!r}", problem)
 
     return checked

@@ -5,7 +5,9 @@ import math
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass
+from typing import Protocol
 
 from cegrpo.protocol.trace import ProtocolError, Trace, parse
 from cegrpo.reward.actions import action_faults, program_of
@@ -16,6 +18,17 @@ from cegrpo.reward.sandbox.program import Step, Verdict
 
 # A whole response (with any prefix), the reference answer, and the choices if there are any.
 Item = tuple[str, str, Sequence[str] | None]
+
+
+class Posed(Protocol):
+    """What the reward needs of a `Problem`."""
+
+    @property
+    def answer(self) -> str: ...
+    @property
+    def grading_choices(self) -> Sequence[str] | None: ...
+    @property
+    def trace(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -71,16 +84,20 @@ class Scorer:
     sandbox: Sandbox
     weights: RewardWeights = RewardWeights()
 
+    def start(self, response: str, problem: Posed) -> Future[Score]:
+        """A whole response's score, without waiting for its program. Any thread may call this."""
+        return self._start((response, problem.answer, problem.grading_choices))
+
     def score_all(self, items: Sequence[Item]) -> list[Score]:
         """Each item's score, in order. Their programs run on all the sandbox's workers."""
-        traces = [_parse(response) for response, _, _ in items]
-        verdicts = iter(self.sandbox.run_all([program_of(trace) for trace in traces if isinstance(trace, Trace)]))
-        return [
-            self._score(item, trace, next(verdicts))
-            if isinstance(trace, Trace)
-            else Score(self.weights.invalid, valid=False, error=trace)
-            for item, trace in zip(items, traces, strict=True)
-        ]
+        return [future.result() for future in [*map(self._start, items)]]
+
+    def is_right(self, answer: str, problem: Posed) -> bool:
+        return grade(answer, problem.answer, problem.grading_choices, tolerance=self.weights.answer_tolerance)
+
+    def trace_faults(self, problems: Sequence[Posed]) -> list[str | None]:
+        """The `rejections` of the problems' own traces."""
+        return self.rejections([(problem.trace or "", problem.answer, problem.grading_choices) for problem in problems])
 
     def rejections(self, items: Sequence[Item]) -> list[str | None]:
         """For each teacher trace, None if it is fit to train on, else why not.
@@ -95,6 +112,23 @@ class Scorer:
         """Why `rejections` would turn down any trace with this perception program, or None."""
         [[fault]] = self.sandbox.run_all([(Step("perception", "\n".join(lines)),)])
         return fault and f"perception: {fault}"
+
+    def _start(self, item: Item) -> Future[Score]:
+        scored: Future[Score] = Future()
+        scored.set_running_or_notify_cancel()  # Its program may be another response's too, so it cannot be cancelled.
+        trace = _parse(item[0])
+        if isinstance(trace, str):
+            scored.set_result(Score(self.weights.invalid, valid=False, error=trace))
+            return scored
+
+        def finish(verdict: Future[Verdict]) -> None:
+            try:
+                scored.set_result(self._score(item, trace, verdict.result()))
+            except Exception as error:  # A callback's error would only be logged, and the caller would wait for ever.
+                scored.set_exception(error)
+
+        self.sandbox.submit(program_of(trace)).add_done_callback(finish)
+        return scored
 
     def _screen(self, item: Item) -> Trace | str:
         trace = _parse(item[0])

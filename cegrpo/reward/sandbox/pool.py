@@ -8,13 +8,13 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Self
 
 from cegrpo.reward.sandbox.drawing import Drawing, read_drawing
 from cegrpo.reward.sandbox.process import WorkerProcess
-from cegrpo.reward.sandbox.program import SNAPSHOT, Limits, Program, SandboxError, Step, Verdict
+from cegrpo.reward.sandbox.program import MAX_STEPS, SNAPSHOT, Limits, Program, SandboxError, Step, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,8 @@ class Sandbox:
         count = workers or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
         self._limits = Limits(cpu_seconds, int(memory_mb))
         self._cache: OrderedDict[bytes, Verdict] = OrderedDict()
-        self._batch_lock = threading.Lock()
+        self._in_flight: dict[bytes, Future[Verdict]] = {}
+        self._lock = threading.Lock()  # over those two, and `_closed`
         self._closed = False
         self._workers: list[WorkerProcess] = []
         self._idle_slots: SimpleQueue[int] = SimpleQueue()
@@ -60,38 +61,49 @@ class Sandbox:
             self.close()
             raise
 
-    def run_all(self, programs: Sequence[Program]) -> list[Verdict]:
-        """Each program's verdict, in order. A program that was seen lately, or twice here, is run once."""
-        if not all(programs):
+    def submit(self, program: Program) -> Future[Verdict]:
+        """The program's verdict, without waiting for it. One that was seen lately or is under way is not run again.
+
+        Callers with the same program may share the future, so none may cancel it.
+        """
+        if not program:
             raise ValueError("a program needs at least one step")
-        keys = [hashlib.sha256(json.dumps(program).encode()).digest() for program in programs]
-        with self._batch_lock:
-            if self._closed:
-                raise SandboxError("the sandbox is closed")
-            new = {key: program for key, program in zip(keys, programs, strict=True) if key not in self._cache}
-            self._cache.update(zip(new, self._threads.map(self._run, new.values()), strict=True))
-            verdicts = [self._cache[key] for key in keys]
-            for key in keys:
+        key = hashlib.sha256(json.dumps(program).encode()).digest()
+        with self._lock:
+            self._require_open()
+            if key in self._cache:
                 self._cache.move_to_end(key)
-            while len(self._cache) > _CACHE_SIZE:
-                self._cache.popitem(last=False)
-        return verdicts
+                known: Future[Verdict] = Future()
+                known.set_result(self._cache[key])
+                return known
+            if key not in self._in_flight:
+                self._in_flight[key] = self._threads.submit(self._run_and_keep, key, program)
+            return self._in_flight[key]
+
+    def run_all(self, programs: Sequence[Program]) -> list[Verdict]:
+        """Each program's verdict, in order."""
+        futures = {program: self.submit(program) for program in dict.fromkeys(programs)}
+        return [futures[program].result() for program in programs]
 
     def draw_all(self, codes: Sequence[str]) -> list[Drawing | str]:
         """What each perception program draws, or why it fails or draws nothing. Nothing is cached."""
-        programs = [(Step("perception", code), Step(SNAPSHOT, "")) for code in codes]
-        with self._batch_lock:
-            if self._closed:
-                raise SandboxError("the sandbox is closed")
+        return self.draw_programs([(Step("perception", code),) for code in codes])
+
+    def draw_programs(self, programs: Sequence[Program]) -> list[Drawing | str]:
+        """As `draw_all`, with a halo around whatever the steps after the first add. Those may fail."""
+        programs = [(*program[:MAX_STEPS], Step(SNAPSHOT, "")) for program in programs]
+        with self._lock:
+            self._require_open()
             answers = self._threads.map(self._run, programs)
-            return [failure or read_drawing(snapshot or "") for failure, snapshot in answers]
+        return [failure or read_drawing(snapshot or "") for failure, snapshot in answers]
 
     def close(self) -> None:
-        """Ends the workers and any program that they are running."""
-        self._closed = True
+        """Ends the workers and any program that they are running. What is unfinished fails with `SandboxError`."""
+        with self._lock:
+            self._closed = True
         for worker in self._workers:
             worker.kill()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()
         for worker in self._workers:
             worker.close()
 
@@ -121,7 +133,24 @@ class Sandbox:
             logger.warning("The model's code runs %s: %s", "with fewer limits" if isolated else "UNISOLATED", reasons)
         return protections
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise SandboxError("the sandbox is closed")
+
+    def _run_and_keep(self, key: bytes, program: Program) -> Verdict:
+        try:
+            verdict = self._run(program)
+            with self._lock:
+                self._cache[key] = verdict
+                if len(self._cache) > _CACHE_SIZE:
+                    self._cache.popitem(last=False)
+            return verdict
+        finally:
+            with self._lock:
+                del self._in_flight[key]
+
     def _run(self, program: Program) -> Verdict:
+        self._require_open()
         slot = self._idle_slots.get()
         try:
             try:
@@ -140,8 +169,7 @@ class Sandbox:
             self._idle_slots.put(slot)
 
     def _replace(self, slot: int, error: SandboxError) -> None:
-        if self._closed:
-            raise SandboxError("the sandbox is closed")
+        self._require_open()
         logger.warning("Starting a new worker: %s", error)
         self._workers[slot].close()
         self._workers[slot] = WorkerProcess(self._limits)
