@@ -1,6 +1,7 @@
 """Trees of tokens: a trunk, which is a prompt and perhaps the start of a response, and branches that grow from it."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -42,15 +43,25 @@ class Branch:
     Attributes:
         weight: The factor on each token's term of the objective: its advantage over its normalizer.
         logprobs: The sampler's, if the tokens were sampled.
+        kl_weight: The factor on each token's KL term: 1 over its normalizer.
     """
 
     ids: Int[np.ndarray, " length"]
     weight: float
     logprobs: Float[np.ndarray, " length"] | None = None
     branches: tuple["Branch", ...] = ()
+    kl_weight: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tree:
     trunk: Trunk
     branches: tuple[Branch, ...]
+
+    def walk(self) -> Iterator[tuple[Branch, int]]:
+        """Every branch, depth-first and at any depth, with the number of tokens between the trunk and it."""
+        waiting = [(branch, 0) for branch in reversed(self.branches)]
+        while waiting:
+            branch, depth = waiting.pop()
+            yield branch, depth
+            waiting += [(below, depth + len(branch.ids)) for below in reversed(branch.branches)]

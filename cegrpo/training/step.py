@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,65 +14,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from cegrpo import hosts
-from cegrpo.training.losses import PerToken, clipped_loss, likelihood_loss, target_logprobs
+from cegrpo.training import flops
+from cegrpo.training.losses import Objective, PerToken, Terms, Totals, target_logprobs, totals_of
+from cegrpo.training.optimizer import AdamW, State, sharded, start, update, zeros_like
 from cegrpo.training.packing import Batch, Shape, pack, places
 from cegrpo.trees import Tree
-from flaxvlm.layers import cast, fill, is_matrix, map_weights, trained
-from flaxvlm.model import AnyArray, LanguageModel
+from flaxvlm.layers import cast, fill, map_weights, trained
+from flaxvlm.model import LanguageModel
 from flaxvlm.sharding import by_rows, constrain, host_devices
 
-
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    """Weighted likelihood, or with `clip` (below and above 1) the clipped surrogate."""
-
-    temperature: float = 1.0
-    clip: tuple[float, float] | None = None
-
-    def terms(self, first: bool) -> "Terms":
-        low, high = self.clip or (1, 1)
-        return Terms(np.float32(self.temperature), np.float32(low), np.float32(high), np.bool_(first))
-
-
-class Terms(NamedTuple):
-    """An objective as arrays, so that SFT and RL share one program.
-
-    In a batch's `first` update the old policy is the current one. The ratio is then 1, and the surrogate's gradient
-    is that of the weighted likelihood.
-    """
-
-    temperature: AnyArray
-    clip_low: AnyArray
-    clip_high: AnyArray
-    first: AnyArray
-
-
-@dataclasses.dataclass(frozen=True)
-class AdamW:
-    b1: float = 0.9
-    b2: float = 0.999
-    epsilon: float = 1e-8
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-
-
-class State(NamedTuple):
-    """The weights and Adam's moments. What trains is float32, and what is frozen has no moments."""
-
-    policy: LanguageModel
-    adam: optax.ScaleByAdamState
-
-
-class Totals(NamedTuple):
-    """Over the tokens with a weight. The gap is between the sampler's log-probabilities and the trainer's."""
-
-    loss: Array  # Of the surrogate.
-    likelihood_loss: Array
-    tokens: Array
-    clipped: Array
-    gap: Array
-    gap_max: Array
-
+__all__ = ["AdamW", "Objective", "State", "Trainer", "accumulate", "batch_shapes", "no_sums", "score", "update"]
 
 _Sums = tuple[LanguageModel, Totals]
 
@@ -91,7 +42,7 @@ class Trainer:
     allowed: Bool[np.ndarray, " vocab"]
     dtype: DTypeLike = jnp.float32
     remat: bool = True
-    optimizer: AdamW = AdamW()
+    optimizer: AdamW = dataclasses.field(default_factory=AdamW)
 
     def start(self, policy: LanguageModel) -> State:
         """A state that owns `policy`, whose arrays the first step consumes."""
@@ -100,22 +51,35 @@ class Trainer:
         return State(fill(weights, policy), adam)
 
     def step(
-        self, state: State, trees: Sequence[Tree], objective: Objective, learning_rate: float, updates: int = 1
+        self,
+        state: State,
+        trees: Sequence[Tree],
+        objective: Objective,
+        learning_rate: float,
+        updates: int = 1,
+        reference: LanguageModel | None = None,
     ) -> tuple[State, dict[str, float]]:
         """Takes `updates` optimizer steps on `trees`, or none if there are no trees. Consumes `state`.
 
         All hosts call this together, and each packs the trees whose trunks it holds. The metrics are the first
-        update's, but for the share of clipped tokens, which is the last one's.
+        update's, but for the share of clipped tokens, which is the last one's. A KL term needs a `reference`, in any
+        dtype, that shares no trained array with `state`.
         """
         trees = [tree for tree in trees if tree.trunk]
-        real = sum(hosts.gather(sum(map(places, trees)), "counting the tokens to train on"))
+        if objective.kl and reference is None:
+            raise ValueError("An objective with a KL term needs a reference policy")
+        if objective.correction_cap and any(b.weight and b.logprobs is None for tree in trees for b, _ in tree.walk()):
+            raise ValueError("The correction needs the sampler's log-probabilities, and a branch has none")
+        own = (sum(map(places, trees)), flops.training(state.policy, trees))
+        real, work = map(sum, zip(*hosts.gather(own, "counting the tokens to train on"), strict=True))
         if not real:
-            return state, {"loss": 0.0, "grad_norm": 0.0, "updates": 0, "non_finite": 0}
-        batches = list(pack(trees, self.shapes))
+            return state, {"loss": 0.0, "grad_norm": 0.0, "updates": 0, "non_finite": 0, "tokens/real": 0, "flops": 0}
+        batches = list(pack(trees, self.shapes, kl=bool(objective.kl)))
         old_logprobs, history = None, []
         with hosts.together("the update"):
+            anchors = self.logprobs(reference, batches, objective) if objective.kl and reference else None
             for _ in range(updates):
-                gradients, totals, logprobs = self.gradients(state.policy, batches, objective, old_logprobs)
+                gradients, totals, logprobs = self.gradients(state.policy, batches, objective, old_logprobs, anchors)
                 old_logprobs = old_logprobs or logprobs
                 with jax.set_mesh(self.mesh):
                     new, norms = update(trained(state), gradients, np.float32(learning_rate), self.optimizer)
@@ -132,12 +96,16 @@ class Trainer:
             "updates": taken,
             "non_finite": updates - taken,
             "tokens/trained": first.tokens,
+            "tokens/real": real,
+            "flops": float(work * updates),
             "tokens/real_share": real / sum(batch.at.size for batch in batches) / hosts.count(),
         }
         if objective.clip:
             tokens = max(first.tokens, 1)
             metrics |= {"logprob_gap/mean": first.gap / tokens, "logprob_gap/max": first.gap_max}
             metrics["clipped"] = last.clipped / tokens
+        if objective.kl:
+            metrics["kl"] = first.kl
         return state, {name: np.asarray(value).item() for name, value in metrics.items()}
 
     def gradients(
@@ -146,21 +114,36 @@ class Trainer:
         batches: Sequence[Batch],
         objective: Objective,
         old_logprobs: Sequence[PerToken] | None = None,
+        reference_logprobs: Sequence[PerToken] | None = None,
     ) -> tuple[LanguageModel, Totals, list[PerToken]]:
         """The gradient and the loss over all batches, and each batch's log-probabilities.
 
         Without `old_logprobs` the old policy is the current one, and needs no pass of its own.
         """
-        logprobs, terms = [], objective.terms(first=not old_logprobs)
+        logprobs: list[PerToken] = []
+        terms = objective.terms(first=not old_logprobs)
         with jax.set_mesh(self.mesh):
             sums = no_sums(trained(policy))
-            for index, own_rows in enumerate(batches):
-                jax.block_until_ready(sums)  # Or every batch, with its image features, would be on the devices at once.
-                batch: Any = jax.make_array_from_process_local_data(by_rows(self.mesh), own_rows)
+            for index, batch in enumerate(self._transferred(batches, logprobs)):
                 old = old_logprobs[index] if old_logprobs else batch.sampled_logprobs  # Unread in a first update.
-                sums, new = accumulate(sums, policy, batch, old, self.allowed, terms, self.dtype, self.remat)
+                anchor = reference_logprobs[index] if reference_logprobs else None
+                sums, new = accumulate(sums, policy, batch, old, self.allowed, terms, self.dtype, self.remat, anchor)
                 logprobs.append(new)
         return sums[0], sums[1], logprobs
+
+    def logprobs(self, policy: LanguageModel, batches: Sequence[Batch], objective: Objective) -> list[PerToken]:
+        """Each batch's log-probabilities, with no gradient."""
+        logprobs: list[PerToken] = []
+        with jax.set_mesh(self.mesh):
+            for batch in self._transferred(batches, logprobs):
+                logprobs.append(score(policy, batch, self.allowed, np.float32(objective.temperature), self.dtype))
+        return logprobs
+
+    def _transferred(self, batches: Sequence[Batch], results: Sequence[Array]) -> Iterator[Any]:
+        """Each batch on the devices. It goes there while they still work on the last of `results`."""
+        for own_rows in batches:
+            jax.block_until_ready(results[-2:-1])  # Or every batch, with its image features, would be there at once.
+            yield jax.make_array_from_process_local_data(by_rows(self.mesh), own_rows)
 
 
 def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int, max_image_tokens: int) -> list[Shape]:
@@ -175,11 +158,6 @@ def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int,
     ]
 
 
-def _sharded(weights: LanguageModel) -> LanguageModel:
-    """Lays out anything shaped like the weights as the weights are. Left to itself, XLA would replicate it."""
-    return map_weights(lambda _, param: constrain(param[...], *param.axes), weights)
-
-
 def _for_compute(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:
     """Leaves the embeddings in float32. Their gradient adds up each use of a token, which stalls in bfloat16."""
     return fill(
@@ -187,20 +165,12 @@ def _for_compute(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:
     )
 
 
-def _zeros(policy: LanguageModel) -> LanguageModel:
-    return _sharded(jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), policy))
-
-
-@functools.partial(jax.jit, donate_argnames="policy")
-def start(policy: LanguageModel) -> State:
-    adam = optax.ScaleByAdamState(jnp.zeros((), jnp.int32), _zeros(policy), _zeros(policy))
-    return State(_sharded(cast(policy, jnp.float32)), adam)
-
-
 @jax.jit
 def no_sums(policy: LanguageModel) -> _Sums:
     zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-    return _zeros(policy), Totals(loss=zero, likelihood_loss=zero, tokens=none, clipped=none, gap=zero, gap_max=zero)
+    return zeros_like(policy), Totals(
+        loss=zero, likelihood_loss=zero, kl=zero, tokens=none, clipped=none, gap=zero, gap_max=zero
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "remat"), donate_argnames="sums")
@@ -213,39 +183,17 @@ def accumulate(
     terms: Terms,
     dtype: DTypeLike,
     remat: bool,
+    reference_logprobs: PerToken | None = None,
 ) -> tuple[_Sums, PerToken]:
-    weights = jnp.asarray(batch.weights)
-
-    def loss_of(part: LanguageModel) -> tuple[Array, tuple[PerToken, Array]]:
+    def loss_of(part: LanguageModel) -> tuple[Array, tuple[Totals, PerToken]]:
         logprobs = target_logprobs(_for_compute(fill(part, policy), dtype), batch, allowed, terms.temperature, remat)
-        old = jnp.where(terms.first, jax.lax.stop_gradient(logprobs), old_logprobs)
-        loss, clipped = clipped_loss(logprobs, old, weights, terms.clip_low, terms.clip_high)
-        return loss, (logprobs, clipped)
+        totals = totals_of(logprobs, old_logprobs, reference_logprobs, batch, terms)
+        return totals.loss, (totals, logprobs)
 
-    (loss, (logprobs, clipped)), gradients = jax.value_and_grad(loss_of, has_aux=True)(trained(policy))
-    gap = jnp.where(weights != 0, jnp.abs(logprobs - batch.sampled_logprobs), 0)
-    earlier, totals = sums
-    totals = Totals(
-        loss=totals.loss + loss,
-        likelihood_loss=totals.likelihood_loss + likelihood_loss(logprobs, weights),
-        tokens=totals.tokens + (weights != 0).sum(),
-        clipped=totals.clipped + clipped.sum(),
-        gap=totals.gap + gap.sum(),
-        gap_max=jnp.maximum(totals.gap_max, gap.max()),
-    )
-    return (_sharded(optax.tree.add(earlier, gradients)), totals), constrain(logprobs, "batch")
+    gradients, (totals, logprobs) = jax.grad(loss_of, has_aux=True)(trained(policy))
+    return (sharded(optax.tree.add(sums[0], gradients)), sums[1].plus(totals)), constrain(logprobs, "batch")
 
 
-@functools.partial(jax.jit, static_argnames="optimizer", donate_argnames="state")
-def update(
-    state: State, gradients: LanguageModel, learning_rate: Array, optimizer: AdamW
-) -> tuple[State, tuple[Array, Array]]:
-    """The next state, and the norms of the gradient and the update. A non-finite gradient changes nothing."""
-    norm = optax.tree.norm(gradients)
-    gradients = optax.tree.scale(jnp.minimum(1, optimizer.max_grad_norm / norm), gradients)
-    directions, adam = optax.scale_by_adam(optimizer.b1, optimizer.b2, optimizer.epsilon).update(gradients, state.adam)
-    decay = map_weights(lambda _, p: optimizer.weight_decay * is_matrix(p) * p[...], state.policy)
-    updates = optax.tree.scale(-learning_rate, optax.tree.add(directions, decay))
-    policy, adam = optax.tree.where(jnp.isfinite(norm), State(optax.apply_updates(state.policy, updates), adam), state)
-    state = State(_sharded(policy), adam._replace(mu=_sharded(adam.mu), nu=_sharded(adam.nu)))
-    return state, (norm, optax.tree.norm(updates))
+@functools.partial(jax.jit, static_argnames="dtype")
+def score(policy: LanguageModel, batch: Batch, allowed: Array, temperature: Array, dtype: DTypeLike) -> PerToken:
+    return constrain(target_logprobs(_for_compute(policy, dtype), batch, allowed, temperature), "batch")
