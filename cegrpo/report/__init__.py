@@ -1,1 +1,1 @@
-"""Tables and plots. Private."""
+"""Tables, plots and HTML pages. Private."""

@@ -1,22 +1,43 @@
-"""A run's table and plot."""
+"""What `cegrpo report` writes: a run's table, plot and page, or a sweep's page."""
 
 import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from cegrpo.report import page
+from cegrpo.report.tables import NAMES, stages
+from cegrpo.reward.sandbox import Sandbox
 from cegrpo.run_folder import RunFolder
+from cegrpo.studies import comparison
+from cegrpo.studies.results import find
+from cegrpo.studies.tables import as_markdown, of_runs
 
-NAMES = {"base": "base", "sft": "SFT", "rl": "RL", "rl_blank": "RL, blank images"}
+PAGE = "report.html"
 Row = dict[str, Any]
 
 
-def write(folder: RunFolder) -> str:
-    """Writes results.md and results.png, and returns the table."""
+def report(folder: RunFolder, sandbox: Sandbox | None = None) -> tuple[dict[str, Any], str]:
+    """Writes the files of a run or of a sweep. Returns its figures, and what to print."""
+    if not _is_sweep(folder):
+        text = write(folder, sandbox)
+        return (
+            folder.summary(),
+            f"{text}\n\nThe plot is {folder.path / 'results.png'}\nThe page is {folder.path / PAGE}",
+        )
+    figures = comparison.compare([folder.path])
+    folder.write_text(PAGE, page.comparison(figures))
+    return figures, f"{as_markdown(of_runs(figures), figures['warnings'])}\n\nThe page is {folder.path / PAGE}"
+
+
+def write(folder: RunFolder, sandbox: Sandbox | None = None) -> str:
+    """Writes a run's results.md, results.png and report.html, and returns the table.
+
+    The trees' figures are drawn in `sandbox`, if the run has one open, and else in one of its config.
+    """
     summary, metrics = folder.summary(), folder.metrics()
     if not summary and not metrics:
         raise FileNotFoundError(f"{folder.path} has no results yet")
@@ -25,27 +46,15 @@ def write(folder: RunFolder) -> str:
     image = io.BytesIO()
     plot(summary, metrics, image)
     folder.write_bytes("results.png", image.getvalue())
+    if folder.writes:
+        folder.write_text(PAGE, page.run(folder, sandbox))
     return text
 
 
 def table(summary: dict[str, Row], metrics: Sequence[Row]) -> str:
-    """Markdown. Test rows are greedy; the last two describe sampled groups on the RL pool."""
-    rows: list[list[Any]] = [
-        [NAMES[name], entry["problems"], entry["accuracy"], entry["valid"], entry["reward"], None]
-        for name in NAMES
-        if (entry := summary.get(name))
-    ]
-    if entry := summary.get("harvest"):
-        rows.append(["harvest samples", *(entry[key] for key in ("responses", "accuracy", "valid", "reward", "tied"))])
-    if steps := [row for row in metrics if row["stage"] == "rl" and "reward" in row]:
-        keys = ("responses", "reward/correct", "reward/valid", "reward", "tied")
-        responses, *means = (np.array([row[key] for row in steps]) for key in keys)
-        rows.append(["RL samples", responses.sum(), *(np.average(mean, weights=responses) for mean in means)])
-    lines = [["", "responses", "accuracy", "valid", "reward", "tied groups"]]
-    lines += [
-        [name, f"{count}", f"{accuracy:.1%}", f"{valid:.1%}", f"{reward:.3f}", "" if tied is None else f"{tied:.1%}"]
-        for name, count, accuracy, valid, reward, tied in rows
-    ]
+    """In Markdown."""
+    results = stages(summary, metrics)
+    lines = [results.header, *results.rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     return "\n".join(
@@ -74,3 +83,10 @@ def _curves(axes: Axes, metrics: Sequence[Row], stage: str, title: str, labels: 
         if points := [(row["step"], row[key]) for row in metrics if row["stage"] == stage and row.get(key) is not None]:
             axes.plot(*zip(*points, strict=True), label=label, marker="o" if len(points) < 20 else None)
             axes.legend(frameon=False)
+
+
+def _is_sweep(folder: RunFolder) -> bool:
+    try:
+        return folder.read_json("format.json") is None and bool(find([folder.path]))
+    except FileNotFoundError:
+        return False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MAX_STEPS = 200
 PICTURE_PIXELS = 768  # The longer side of a drawing.
+HALO = "#ffc94d"  # The colour around what actions add to a drawing.
 SNAPSHOT = "snapshot"  # The kind of a last step that has no code, and sends back what has been drawn.
 
 

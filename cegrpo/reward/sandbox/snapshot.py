@@ -13,15 +13,21 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.path import Path
+from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
 from cegrpo.reward.sandbox.canvas import figures, marks
-from cegrpo.reward.sandbox.program import PICTURE_PIXELS
+from cegrpo.reward.sandbox.program import HALO, PICTURE_PIXELS
 
 
-def take(namespace: dict[str, Any]) -> bytes:
-    """Draws in full the figure with the most marks, and gives its pixels, lines and texts as JSON."""
+def take(namespace: dict[str, Any], perceived: set[Artist]) -> bytes:
+    """Draws in full the figure with the most marks, and gives its pixels, lines and texts as JSON.
+
+    A mark that is not among the `perceived` gets a halo.
+    """
     figure: Figure = max(figures(namespace), key=lambda figure: len(marks(figure)))
+    for artist in {*marks(figure)} - perceived:
+        artist.set_path_effects([withStroke(linewidth=1.5 * max(figure.get_size_inches()), foreground=HALO, alpha=0.8)])
     figure.set_dpi(PICTURE_PIXELS / max(figure.get_size_inches()))
     canvas = FigureCanvasAgg(figure)
     canvas.draw()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cegrpo.reward.sandbox import snapshot
-from cegrpo.reward.sandbox.canvas import draw_changes
+from cegrpo.reward.sandbox.canvas import draw_changes, figures, marks
 from cegrpo.reward.sandbox.program import SNAPSHOT
 
 _MAX_ENTRIES = 1000
@@ -23,6 +23,7 @@ class NoEffect(Exception):
 class Stage:
     def __init__(self, sheet: mmap | None = None) -> None:
         self._sheet = sheet
+        self._perceived: set[Any] = set()
         self.namespace: dict[str, Any] = {"__name__": "__main__", "set_frame": self.set_frame}
         self._before = self._bindings()
         self._framed = False
@@ -39,9 +40,11 @@ class Stage:
     def check(self, kind: str) -> None:
         """Draws what the step just run has added, and raises unless it did what a step of this kind must."""
         if kind == SNAPSHOT and self._sheet is not None:
-            self._sheet.write(snapshot.take(self.namespace))
+            self._sheet.write(snapshot.take(self.namespace, self._perceived))
             return
         drew = draw_changes(self.namespace)
+        if kind == "perception" and self._sheet is not None:
+            self._perceived = {mark for figure in figures(self.namespace) for mark in marks(figure)}
         bound = [value for key, value in self._bindings().items() if self._before.get(key, self) is not value]
         if kind == "perception" and not drew:
             raise NoEffect("it draws nothing")

@@ -53,7 +53,7 @@ def _draw(program: Program, jail: Jail, limits: Limits, offsets: dict[int, int])
     """Why it failed or None, and then its snapshot, which it wrote in memory that only this one fork shares."""
     with mmap(-1, _SHEET_BYTES) as sheet:
         outcomes, fatal = _fork(program, jail, limits, offsets, sheet)
-        failure = next(filter(None, outcomes), fatal)
+        failure = next(filter(None, outcomes[:1] + outcomes[len(program) - 1 :]), fatal)
         return failure, None if failure else sheet[: sheet.find(b"\0")].decode(errors="replace")
 
 
