@@ -1,4 +1,4 @@
-"""The commands that read saved responses, and load no model: `regrade`, `compare` and `fidelity`."""
+"""The commands that read saved results, and load no model: `regrade`, `compare` and `fidelity`."""
 
 import argparse
 import contextlib
@@ -26,8 +26,15 @@ def add(commands: Commands) -> None:
     parser.add_argument(
         "--judge", action="append", default=[], metavar=ENDPOINT, help="give it twice, or use the rules"
     )
-    parser = add_command(commands, "compare", "compare two evaluations problem by problem", _compare)
-    parser.add_argument("folders", nargs="+", metavar="folder", help=_FOLDER)
+    parser = add_command(commands, "compare", "compare runs over their seeds, or two evaluations", _compare)
+    parser.add_argument("folders", nargs="+", metavar="folder", help=f"runs or a sweep; or two of {_FOLDER}")
+    add = parser.add_argument_group("for runs").add_argument
+    add("--baseline", help="a group's label or a run's folder; by default the GRPO that is best on validation")
+    add("--by", metavar="TAG", help="also split the results by a tag of the problems, such as steps")
+    add("--tune", action="append", default=[], metavar="KEY", help="keep each method's best value on validation")
+    add("--html", metavar="FILE", help="also write a page with the curves")
+    add = parser.add_argument_group("for evaluations").add_argument
+    add("--sft", metavar="FOLDER", help="the SFT model's evaluation, to set the margin against event count")
     parser = add_command(commands, "fidelity", "measure how well an evaluation's code redraws the diagrams", _fidelity)
     parser.add_argument("folder", help=_FOLDER)
     parser.add_argument("--judge", metavar=ENDPOINT, help="a vision model that scores each fact")
@@ -106,13 +113,47 @@ def _regrade(args: argparse.Namespace) -> Output:
 
 
 def _compare(args: argparse.Namespace) -> Output:
-    if len(args.folders) != 2:
-        raise ValueError(f"compare takes two folders, not {len(args.folders)}")
+    """Two runs that both hold evaluations could be meant either way. Those are compared, unless a flag is for runs."""
+    from cegrpo.evaluation.store import Store
+
+    for_runs = any(flag is not None for flag in (args.baseline, args.by, args.html)) or args.tune
+    if args.sft is not None and (for_runs or len(args.folders) != 2):
+        raise ValueError("--sft goes with two evaluations' folders, and with no flag for runs")
+    if args.sft is not None or (len(args.folders) == 2 and not for_runs and all(map(Store.all_in, args.folders))):
+        return _compare_evaluations(args)
+    return _compare_runs(args)
+
+
+def _compare_evaluations(args: argparse.Namespace) -> Output:
     from cegrpo.evaluation import comparison, pages
     from cegrpo.evaluation.store import Store
 
-    report = comparison.compare(*map(Store.find, args.folders))
-    return report, pages.comparison(report)
+    first, second = map(Store.find, args.folders)
+    report = comparison.compare(first, second)
+    if args.sft is None:
+        return report, pages.comparison(report)
+    from cegrpo.studies import benchmarks, tables
+
+    study = benchmarks.against_events(Store.find(args.sft), first, second)
+    return report | {
+        "events": study
+    }, f"{pages.comparison(report)}\n\n{tables.as_markdown(tables.of_benchmarks(study))}"
+
+
+def _compare_runs(args: argparse.Namespace) -> Output:
+    if args.html is not None and not args.html.lower().endswith((".html", ".htm")):  # It may have swallowed a folder.
+        raise ValueError(f"--html takes the name of a file that ends in .html, which {args.html!r} is not")
+    from cegrpo import paths
+    from cegrpo.studies import comparison, tables
+
+    report = comparison.compare(args.folders, args.baseline, args.by, args.tune)
+    text = tables.as_markdown(tables.of_runs(report), report["warnings"])
+    if args.html is None:
+        return report, text
+    from cegrpo.report import page
+
+    paths.write(file := paths.locate(args.html), page.comparison(report).encode("utf-8", errors="backslashreplace"))
+    return report, f"{text}\n\nThe curves are in {file}"
 
 
 def _fidelity(args: argparse.Namespace) -> Output:

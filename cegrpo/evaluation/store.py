@@ -60,14 +60,18 @@ class Store:
         return cls(run, f"benchmarks/{label}/")
 
     @classmethod
-    def find(cls, place: str) -> Self:
-        """The evaluation in a folder, which may also be that of a run with only one."""
+    def all_in(cls, place: str) -> list[Self]:
+        """The evaluation in a folder, or those of the run in it."""
         folder = RunFolder(place)
         if cls(folder).manifest():
-            return cls(folder)
+            return [cls(folder)]
         stores = [cls.labelled(folder, label) for label in folder.read_json(INDEX, [])]
-        stores = [store for store in stores if store.manifest()]
-        if not stores:
+        return [store for store in stores if store.manifest()]
+
+    @classmethod
+    def find(cls, place: str) -> Self:
+        """The evaluation in a folder, which may also be that of a run with only one."""
+        if not (stores := cls.all_in(place)):
             raise FileNotFoundError(f"{place} holds no evaluation: run `cegrpo eval --benchmark=SOURCE`")
         if len(stores) > 1:
             raise ValueError(f"{place} holds several evaluations, so name one: {', '.join(s.path for s in stores)}")

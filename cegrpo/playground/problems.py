@@ -20,19 +20,15 @@ def problems(split: str, count: int | None = None) -> list[Problem]:
     return [_problem(puzzle, with_trace=split == "sft") for puzzle in itertools.islice(in_turn, count)]
 
 
-def _id(puzzle: Puzzle) -> str:
-    return f"{puzzle.diagram_id}-{puzzle.target}"
-
-
 def _number(puzzle: Puzzle) -> int:
-    return zlib.crc32(_id(puzzle).encode())
+    return zlib.crc32(puzzle.id.encode())
 
 
 def _problem(puzzle: Puzzle, with_trace: bool) -> Problem:
     rng, image = np.random.default_rng(_number(puzzle)), io.BytesIO()
     diagrams.draw(puzzle, rng).save(image, "PNG", compress_level=1)
     return Problem(
-        id=_id(puzzle),
+        id=puzzle.id,
         image=image.getvalue(),
         question=puzzle.question,
         answer=str(puzzle.solve()[-1].value),

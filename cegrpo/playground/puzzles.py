@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 import zlib
 from collections.abc import Collection, Iterator
 
@@ -38,6 +39,10 @@ class Puzzle:
         return "-".join([self.figure.name, *(f"{name}{value}" for name, value in self.labels.items())])
 
     @property
+    def id(self) -> str:
+        return f"{self.diagram_id}-{self.target}"
+
+    @property
     def split(self) -> str:
         """Follows from the diagram alone, so no two splits share even that."""
         return SPLITS[zlib.crc32(self.diagram_id.encode()) % len(SPLITS)]
@@ -56,6 +61,20 @@ class Puzzle:
             values[rule.target] = abs(value) if mistakes else value  # Who errs still writes no negative angle.
             steps.append(Step(rule.target, theorem, inputs, values[rule.target]))
         return steps
+
+
+def named(id: str) -> Puzzle:
+    """The puzzle with that `id`."""
+    figure = {figure.name: figure for figure in FIGURES}[id.partition("-")[0]]
+    labels = {name: int(value) for name, value in re.findall(r"([A-Z]+)(\d+)", id)}
+    return Puzzle(figure, labels, _routes(figure, [*labels])[id.rpartition("-")[2]])
+
+
+def values_of(puzzle: Puzzle) -> dict[str, int]:
+    """Every angle or length that is labelled, or follows from those that are."""
+    routes = filter(None, _routes(puzzle.figure, [*puzzle.labels]).values())
+    steps = [dataclasses.replace(puzzle, route=route).solve()[-1] for route in routes]
+    return puzzle.labels | {step.target: step.value for step in steps}
 
 
 def describe(name: str) -> str:
