@@ -39,20 +39,21 @@ def save(folder: RunFolder, step: int, groups: Sequence[Group], pieces: Pieces, 
 def record(group: Group, pieces: Pieces, spans: Spans) -> Record:
     """A group as JSON values. `fork` and the events' places count the characters of a branch's whole `response`."""
     problem, prefix = group.start.problem, pieces(group.start.prefix)
-    before = group.start.entropies if len(group.start.entropies) else [np.nan] * len(prefix)
+    unknown = [np.nan] * len(prefix)
+    before = group.start.entropies if len(group.start.entropies) == len(prefix) else unknown
     branches = []
-    for completion, score, reward, advantage in zip(
-        group.completions, group.scores, group.rewards, group.advantages, strict=True
-    ):
+    for index, completion in enumerate(group.completions):
         own = pieces(completion.ids.tolist())
+        varies = group.credit and len(np.unique(group.credit[index])) > 1
+        credit = [*unknown, *group.credit[index]] if varies else []
         branches.append(
             {
                 "text": _text(own).splitlines(),
-                "reward": float(reward),
-                "advantage": float(advantage),
-                "score": dataclasses.asdict(score),
+                "reward": float(group.rewards[index]),
+                "advantage": float(group.advantages[index]),
+                "score": dataclasses.asdict(group.scores[index]),
                 "response": _text(prefix + own),
-                "events": events(prefix + own, [*before, *completion.entropies], spans),
+                "events": events(prefix + own, [*before, *completion.entropies], spans, credit),
                 "tokens": len(own),
                 "truncated": bool(completion.truncated),
             }
@@ -70,18 +71,24 @@ def record(group: Group, pieces: Pieces, spans: Spans) -> Record:
     }
 
 
-def events(pieces: Sequence[bytes], entropies: Sequence[float], spans: Spans) -> list[Record]:
-    """Each event's kind, its place among the characters, and its mean entropy: None if a token's is NaN."""
-    found = spans(pieces)
-    means = [float(np.mean(entropies[span.start : span.end])) for span in found]
+def events(
+    pieces: Sequence[bytes], entropies: Sequence[float], spans: Spans, advantages: Sequence[float] = ()
+) -> list[Record]:
+    """Each event's kind, its place among the characters, and its tokens' means: None if one is NaN or missing."""
+
+    def mean(values: Sequence[float], span: Span) -> float | None:
+        own = values[span.start : span.end]
+        return float(np.mean(own)) if len(values) >= span.end and np.isfinite(own).all() else None
+
     return [
         {
             "kind": span.kind,
             "start": len(_text(pieces[: span.start])),
             "end": len(_text(pieces[: span.end])),
-            "entropy": mean if np.isfinite(mean) else None,
+            "entropy": mean(entropies, span),
+            "advantage": mean(advantages, span),
         }
-        for span, mean in zip(found, means, strict=True)
+        for span in spans(pieces)
     ]
 
 
@@ -130,7 +137,7 @@ def _completed(tree: Record) -> Record:
         joint = prefix[:-1] if text[:1] in ("\n", ">") else prefix  # The fork fell before a line's end, or a tag's.
         events = [
             {"kind": str(e["kind"]), "start": int(e["start"]), "end": int(e["end"])}
-            | {"entropy": None if e["entropy"] is None else float(e["entropy"])}
+            | {key: None if e.get(key) is None else float(e[key]) for key in ("entropy", "advantage")}
             for e in branch.get("events", ())
         ]
         branches.append(
@@ -162,8 +169,8 @@ def _choose(groups: Sequence[Group], count: int) -> list[Group]:
     Of each kind, those whose outcome changed come first, and then those whose diagram this host has.
     """
     ranked = sorted(groups, key=lambda group: (not _outcome_changed(group), group.start.problem.image is None))
-    differing = [group for group in ranked if any(group.advantages)]
-    tied = [group for group in ranked if not any(group.advantages)]
+    differing = [group for group in ranked if not group.tied]
+    tied = [group for group in ranked if group.tied]
     kinds = [g for g in differing if g.start.prefix], [g for g in differing if not g.start.prefix]
     in_turn = [group for pair in itertools.zip_longest(*kinds) for group in pair if group]
     return (in_turn[: count - bool(tied and count >= 3)] + tied)[:count]

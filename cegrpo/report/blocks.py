@@ -23,6 +23,7 @@ class Block:
     text: str
     end: int = dataclasses.field(compare=False)
     entropy: float | None = dataclasses.field(default=None, compare=False)
+    advantage: float | None = dataclasses.field(default=None, compare=False)
     fault: str | None = dataclasses.field(default=None, compare=False)
 
     @property
@@ -52,9 +53,10 @@ def blocks(response: str, events: Sequence[Record], faults: Mapping[int, str], f
         if len(found) >= MAX_BLOCKS:
             break
         untagged(at, opening.start())
-        entropy = next((event["entropy"] for event in events if event["start"] <= opening.end() < event["end"]), None)
+        event = next((event for event in events if event["start"] <= opening.end() < event["end"]), {})
+        notes = event.get("entropy"), event.get("advantage"), faults.get(opening.start())
         text = textwrap.dedent(shown[opening.end() : end]).strip("\r\n").rstrip()
-        found.append(Block(opening[2] or opening[1], text, end, entropy, faults.get(opening.start())))
+        found.append(Block(opening[2] or opening[1], text, end, *notes))
         at = end + len(f"</{opening[1]}>")
     untagged(at, len(shown))
     if left := len(response) - len(shown):

@@ -39,8 +39,9 @@ def of_a_run(metrics: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
     for stage, title, shares, keys in _OF_A_RUN:
         lines = []
         for label, key in keys.items():
-            points = [(row["step"], row[key]) for row in metrics if row["stage"] == stage and row.get(key) is not None]
-            parts = np.array_split(np.array(points, float), min(len(points), MOST_POINTS)) if points else []
+            points = np.array([(row["step"], row.get(key)) for row in metrics if row["stage"] == stage], float)
+            points = points[np.isfinite(points).all(axis=-1)] if len(points) else points
+            parts = np.array_split(points, min(len(points), MOST_POINTS)) if len(points) else []
             lines.append(Line(label, *np.reshape([part.mean(axis=0) for part in parts], (-1, 2)).T.tolist()))
         yield from _chart(title, "step", lines, shares)
 

@@ -65,7 +65,7 @@ def _figures(
 ) -> tuple[dict[str, figures.Figure], str]:
     """Only geometry's responses are code. Isolation is required if any of their runs requires it."""
     configs = {folder: from_dict(folder.read_json("config.json", {})) for folder in dict(trees)}
-    configs = {folder: config for folder, config in configs.items() if not config.get("task")}
+    configs = {folder: config for folder, config in configs.items() if not config.task}
     # Every tree's first branch comes before any tree's second, so that a limit leaves each tree a figure.
     in_turn = itertools.zip_longest(*(tree["branches"] for folder, tree in trees if folder in configs))
     branches = [branch for row in in_turn for branch in row if branch]

@@ -1,0 +1,109 @@
+import dataclasses
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cegrpo import records
+from cegrpo.report import fragments
+from cegrpo.run_folder import RunFolder
+from cegrpo.tasks import GEOMETRY
+from examples import TRACE
+from written import BAD, GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces, png
+
+
+def saved(path, groups, count=4, step=1):
+    folder = RunFolder(path)
+    folder.create({})
+    records.save(folder, step, groups, pieces, GEOMETRY.spans, count)
+    return folder, folder.read_json(f"trees/{step:06}.json")
+
+
+@pytest.mark.parametrize(("known", "of_prefix"), [(True, 0.25), (False, None)])
+def test_events_count_characters_and_have_their_tokens_mean_entropy(known, of_prefix):
+    tree = records.record(fork(known=known), pieces, GEOMETRY.spans)
+    branch = tree["branches"][0]
+    assert (branch["response"], branch["response"][: tree["fork"]]) == (TRACE, PREFIX)
+    assert len(PREFIX.encode()) > len(PREFIX)
+    expected = [(event.kind, event.start, event.end) for event in GEOMETRY.events(TRACE)]
+    assert [(event["kind"], event["start"], event["end"]) for event in branch["events"]] == expected
+    assert [event["entropy"] for event in branch["events"]] == [of_prefix, 0.5, 0.5, 0.5, 0.5]
+    json.dumps(tree, allow_nan=False)
+
+
+def test_where_a_branchs_tokens_differ_in_credit_each_event_has_its_own():
+    whole = group("", [(TRACE, RIGHT)])
+    credit = np.where(np.arange(len(TRACE.encode())) < len(PREFIX.encode()), -0.5, 0.75)
+    tree = records.record(dataclasses.replace(whole, credit=[credit]), pieces, GEOMETRY.spans)
+    assert [event["advantage"] for event in tree["branches"][0]["events"]] == [-0.5, 0.75, 0.75, 0.75, 0.75]
+    assert "advantage -0.50" in fragments.tree(tree)
+    even = records.record(fork(), pieces, GEOMETRY.spans)
+    assert {event["advantage"] for event in even["branches"][0]["events"]} == {None}
+
+
+def test_the_first_formats_keys_are_kept_and_its_files_open(tmp_path):
+    folder, [new] = saved(tmp_path, [group(PREFIX, [(GOOD, RIGHT), ("<think>a", INVALID)])])
+    old = {key: new[key] for key in ("problem", "question", "reference", "prefix")}
+    old["branches"] = [{key: b[key] for key in ("text", "reward", "advantage", "score")} for b in new["branches"]]
+    assert (old["prefix"], old["branches"][0]["text"]) == (PREFIX.splitlines(), GOOD.splitlines())
+    assert [(b["reward"], b["advantage"]) for b in old["branches"]] == [(1.3, 1), (-1, -1)]
+    folder.save_trees(2, [old])
+    [loaded] = records.load(folder, 2)
+    assert [branch["response"] for branch in loaded["branches"]] == [TRACE, PREFIX + "<think>a"]
+    assert (loaded["fork"], loaded["outcome_changed"]) == (len(PREFIX), True)
+    assert records.load(folder, 1) == [new]
+
+
+@pytest.mark.parametrize("early", [1, 2])
+def test_an_old_fork_inside_a_line_is_joined_without_a_newline(tmp_path, early):
+    at = len(PREFIX) - early  # A tokenizer may join the ">" and the newline that follow an event to the next tag.
+    folder, [tree] = saved(tmp_path, [group(TRACE[:at], [(TRACE[at:], RIGHT)])])
+    del tree["format"], tree["fork"], tree["branches"][0]["response"]
+    folder.save_trees(1, [tree])
+    assert records.load(folder, 1)[0]["branches"][0]["response"] == TRACE
+
+
+def test_forks_and_ordinary_groups_take_turns_and_one_is_tied(tmp_path):
+    changed = [(TRACE, RIGHT), (PREFIX + BAD, WRONG)]
+    groups = [
+        *(group("", [(TRACE, RIGHT)] * 2, f"tied {n}") for n in range(2)),
+        group("", [(PREFIX + BAD, WRONG), ("?", INVALID)], "only the reward differs"),
+        group("", changed, "of another host"),
+        *(group("", changed, f"ordinary {n}", png()) for n in range(2)),
+        fork(name="fork"),
+    ]
+    names = {count: [t["problem"] for t in saved(tmp_path / str(count), groups, count)[1] or ()] for count in range(9)}
+    assert names[0] == []
+    assert names[2] == ["fork", "ordinary 0"]
+    assert names[4] == ["fork", "ordinary 0", "ordinary 1", "tied 0"]
+    assert len(names[8]) == len(groups)
+
+
+def test_a_diagram_is_stored_once_small_and_on_white(tmp_path):
+    large = png((2048, 1024), (0, 0, 0, 0))
+    saved(tmp_path, [fork(image=large)], step=1)
+    folder, trees = saved(tmp_path, [fork(image=large), fork(), fork(image=tmp_path / "gone.png")], step=2)
+    assert len([*(tmp_path / "diagrams").iterdir()]) == 1
+    picture, *others = (records.diagram(folder, tree) for tree in trees)
+    picture = Image.open(io.BytesIO(picture))
+    assert (picture.size, picture.getpixel((9, 9)), others) == ((512, 256), (255, 255, 255), [None, None])
+    assert records.diagram(folder, {"diagram": "diagrams/../config.json"}) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[{"format": 3}]', "has format 3, and this cegrpo reads 2"),
+        ("[{}]", "000001.json is damaged: KeyError"),
+        ('{"a": 1}', "000001.json is damaged"),
+        ('[{"prefix": [], "branches": []}]', "no branches"),
+        ("[{", "000001.json is damaged"),
+    ],
+)
+def test_newer_and_damaged_files_are_refused(tmp_path, content, message):
+    folder = RunFolder(tmp_path)
+    folder.write_text("trees/000001.json", content)
+    with pytest.raises(ValueError, match=message):
+        records.load(folder, 1)

@@ -1,0 +1,145 @@
+import io
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+import written
+from cegrpo import records
+from cegrpo.evaluation.store import Store
+from cegrpo.report import blocks, charts, figures, fragments, page, results, tables, viewer
+from cegrpo.reward.sandbox import SandboxError
+from cegrpo.run_folder import RunFolder
+from cegrpo.tasks import GEOMETRY, Rules, Task
+from examples import TRACE
+from written import GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces
+
+
+def cut(response, fork=0, spans=GEOMETRY.spans):
+    own = pieces(response.encode())
+    found = blocks.blocks(response, records.events(own, np.ones(len(own)), spans), {}, fork)
+    return [(block.kind, block.text, block.entropy) for block in found]
+
+
+def test_a_trace_is_cut_as_the_parser_cuts_it():
+    response = TRACE.replace("PLAN: Join", "PLAN: If a<b>c, join").replace("= 5.", "= 5 </b><i>x</i>")
+    found = cut(response)
+    assert found[2:-1] == [(event.kind, event.body, 1) for event in GEOMETRY.events(response)]
+    assert [(kind, entropy) for kind, _, entropy in (*found[:2], found[-1])] == [
+        ("perception", None),
+        ("", None),
+        ("answer", None),
+    ]
+
+
+def test_a_truncated_response_keeps_its_whole_blocks_and_its_tail():
+    assert cut("<think>a</think> so <think>b < c", fork=19) == [
+        ("think", "a", None),
+        ("", "so", None),
+        ("", "<think>b < c", None),
+    ]
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(st.sampled_from(["<think>", "</think>", "<b>", "</b>", "<", "\n", "7", "8"])), st.integers(0, 40))
+def test_no_text_is_lost_or_shown_twice(parts, fork):
+    response = "".join(parts)
+    shown = "".join(f"<{kind}>{text}</{kind}>" if kind else text for kind, text, _ in cut(response, fork))
+    assert shown.replace("\n", "") == response.replace("\n", "")
+
+
+def test_a_huge_response_is_cut_short():
+    html = fragments.trace("<a>x</a>" * 100_000)
+    assert html.count('<div class="kind">') == blocks.MAX_BLOCKS
+    assert "740,000 more characters are not shown" in html
+
+
+def test_another_tasks_events_have_colours_and_entropies_and_its_text_is_never_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(viewer, "Sandbox", None)
+    own = group("<step>1 + 1</step>", [("<check>2</check><answer>2</answer>", RIGHT), (TRACE, WRONG)], known=True)
+    spans = Rules(Task(instruction="", tags=["step", "check"])).spans
+    html = page.run(written.run(tmp_path, [[own, group("", [(TRACE, INVALID)])]], spans, task="absent.py:TASK"))
+    assert re.search(r'block c1">\s*<div class="kind"><b>step</b>\s*<span[^>]*>entropy 0.250', html)
+    assert re.search(r'block c0">\s*<div class="kind"><b>check</b>\s*<span[^>]*>entropy 0.500', html)
+    assert "<img" not in html
+
+
+def haloed(picture):
+    """Where the halo's colour is, as shares of the picture's width and height."""
+    pixels = np.asarray(Image.open(io.BytesIO(picture)).convert("RGB"), int)
+    return np.argwhere((pixels[..., 0] > 235) & (pixels[..., 2] < 150)) / pixels.shape[:2]
+
+
+def test_only_what_actions_draw_is_marked_and_a_failed_one_is_explained(sandbox):
+    failing = TRACE.replace("zip(A, O, C)", "zip(A, Q)")
+    broken = TRACE.replace("3:\n", "3: 1 / 0\n")
+    drawn = figures.draw([{"response": text, "score": None} for text in (TRACE, failing, broken, GOOD)], sandbox)
+    down, across = haloed(drawn[TRACE].picture).T
+    assert np.ptp(across) > 0.7
+    assert np.corrcoef(down, across)[0, 1] < -0.98  # The diagonal from A to C, and none of the sides.
+    assert drawn[TRACE].faults == {}
+    assert len(haloed(drawn[failing].picture)) == 0
+    assert ImageOps.invert(Image.open(io.BytesIO(drawn[failing].picture))).getbbox()
+    assert drawn[failing].faults == {failing.index('<action type="aux'): "NameError: name 'Q' is not defined"}
+    assert drawn[broken].picture == "No figure: ZeroDivisionError: division by zero"
+    assert GOOD not in drawn
+    assert "Invalid action: NameError" in fragments.trace(failing, sandbox=sandbox)
+
+
+def test_where_code_cannot_be_isolated_the_page_says_so_and_has_no_figures(tmp_path, monkeypatch):
+    def refuse(require_isolation, **limits):
+        raise SandboxError(f"isolation required: {require_isolation}")
+
+    monkeypatch.setattr(viewer, "Sandbox", refuse)
+    runs = {
+        str(on): written.run(tmp_path / str(on), [[fork()]], sandbox={"require_isolation": on}) for on in (False, True)
+    }
+    assert viewer.shown({"": runs["False"]})[1].endswith("required: False")
+    assert viewer.shown(runs)[1].endswith("required: True")
+    html = page.run(runs["True"])
+    assert "figures are not drawn: isolation required: True" in html
+    assert "<img" not in html
+
+
+def test_a_long_run_shows_trees_from_first_to_last_within_the_limits(tmp_path, sandbox, monkeypatch):
+    other = group(PREFIX, [(GOOD.replace("k--", "k:"), RIGHT)])
+    folder = written.run(tmp_path, [[fork(), *[other] * 4]] * 15)
+    monkeypatch.setattr(figures, "MAX_DRAWINGS", 1)
+    trees, _ = viewer.shown({"": folder}, sandbox)
+    assert [tree.step for tree in trees] == [step for step in range(1, 16, 2) for _ in range(4)]
+    assert ["<img" in tree.html for tree in trees[:2]] == [True, False]
+    assert "Not drawn" in trees[1].html
+    assert len(viewer.shown({str(name): folder for name in range(60)}, sandbox)[0]) == viewer.MAX_TREES
+    monkeypatch.setattr(viewer, "MAX_CHARACTERS", 3 * len(trees[1].html))
+    assert len(viewer.shown({"": folder}, sandbox)[0]) == 3
+
+
+def test_a_curves_points_lie_where_its_axes_say():
+    rows = [{"stage": "sft", "step": step, "loss": loss} for step, loss in [(0, 4), (5, None), (6, np.nan), (10, 1)]]
+    [chart] = charts.of_a_run(rows)
+    xs, ys = ({label: place for place, label in chart[axis]} for axis in ("xs", "ys"))
+    assert chart["lines"][0]["points"] == [(xs["0"], ys["4"]), (xs["10"], ys["1"])]
+    assert ys["4"] < ys["1"]
+    [long] = charts.of_a_run([{"stage": "sft", "step": step, "loss": step % 2} for step in range(6000)])
+    assert (len(long["lines"][0]["points"]), long["lines"][0]["last"]) == (charts.MOST_POINTS, "0.5")
+
+
+def test_the_benchmark_table_has_a_mean_only_where_all_benchmarks_were_run(tmp_path):
+    folder, half = RunFolder(tmp_path), {"value": 0.5, "low": 0.4, "high": 0.6}
+    for label, names in (("rl", ["geoqa", "mine"]), ("sft", ["mine"]), ("ungraded", [])):
+        store = Store.labelled(folder, label)
+        store.save_manifest({})
+        if names:
+            store.write("report.json", {"benchmarks": {name: {"accuracy": half} for name in names}, "mean": half})
+    [table], cell = tables.benchmarks(folder), "50.00 (40.0 to 60.0)"
+    assert table.header == ["", "rl", "sft"]
+    assert table.rows == [["GeoQA", cell, ""], ["mine", cell, cell], ["Mean of 2", cell, ""]]
+
+
+def test_a_folder_with_nothing_to_report_is_left_alone(tmp_path):
+    with pytest.raises(FileNotFoundError, match="has no results yet"):
+        results.report(RunFolder(tmp_path))
+    assert not [*tmp_path.iterdir()]
