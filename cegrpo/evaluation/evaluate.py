@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
-from cegrpo import hosts, tasks
+from cegrpo import hosts
 from cegrpo.credit.groups import Start
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import Problem
@@ -48,11 +48,10 @@ def evaluate(
     """A response's one answer is graded even where the rest of its structure is invalid."""
     with tqdm(desc="evaluate", total=len(problems) // hosts.count(), unit="problem", leave=False, disable=None) as bar:
         groups = rollouts.survey(policy, [*map(Start, problems)], 1, Decoding(max_new_tokens), progress=bar.update)
-    scorer, task = rollouts.scorer, getattr(rollouts, "task", tasks.GEOMETRY)
+    scorer, task = rollouts.scorer, rollouts.task
     outcomes = {p.id: Outcome(p.id, None, scorer.weights.invalid, tags=_tags(p)) for p in problems}
-    by_id = {
-        problem.id: problem for problem in problems
-    }  # A group's own has lost its image, which a task may grade by.
+    # A group's own problem has lost its image, which a task may grade by.
+    by_id = {problem.id: problem for problem in problems}
     for group in groups:
         problem, (response,), (score,) = by_id[group.start.problem.id], group.responses, group.scores
         answer = final_answer(response)

@@ -38,6 +38,9 @@ class Trace:
     events: tuple[Event, ...]
     answer: str
 
+    def __repr__(self) -> str:
+        return f"<Trace: {len(self.perception)} lines of perception, {len(self.events)} events, answer {self.answer!r}>"
+
     @property
     def actions(self) -> tuple[Event, ...]:
         return tuple(event for event in self.events if event.kind in ACTION_KINDS)

@@ -3,11 +3,11 @@ import json
 import pytest
 
 import examples
-from cegrpo import splits
+from cegrpo import splits, tasks
 from cegrpo.config.defaults import defaults
 from cegrpo.data.problem import DataError, Skipped
 from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.score import Scorer
+from cegrpo.reward.score import RewardWeights, Scorer
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +63,13 @@ def test_a_resumed_run_keeps_the_filters_earlier_verdicts(tmp_path):
     before = [Skipped("a", "duplicate id"), Skipped("b", "perception")]
     split = splits.load(data(tmp_path, rows), "sft", None, before)
     assert ([problem.id for problem in split.problems], split.skipped) == (["a", "c"], before)
+
+
+def test_the_trace_filter_follows_the_task(tmp_path):
+    trace = "<step>a</step><answer>{}</answer>".format
+    rows = [{"id": "good", "trace": trace("5!")}, {"id": "wrong", "trace": trace(5)}, {"id": "geometry"}]
+    task = tasks.Task(instruction="", tags=["step"], grade=lambda answer, problem: answer == f"{problem.answer}!")
+    with tasks.Rules(task).scorer(RewardWeights(), {}) as scorer:
+        split = splits.load(data(tmp_path, rows), "sft", scorer)
+    assert [(problem.id, problem.image) for problem in split.problems] == [("good", None)]
+    assert {row.id: row.reason.split()[0] for row in split.skipped} == {"wrong": "answer:", "geometry": "structure:"}

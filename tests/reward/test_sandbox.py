@@ -232,11 +232,11 @@ def test_workers_inherit_nothing_from_a_trainer_that_runs_jax(monkeypatch, caplo
 def test_verdicts_are_cached_up_to_a_bound(sandbox, monkeypatch):
     monkeypatch.setattr(pool, "_CACHE_SIZE", 2)
     a, b, c = (program("raise ValueError(os.urandom(8).hex())") for _ in range(3))
-    first = sandbox.run_all([a, b, a, c])
+    first = [sandbox.run_all([each])[0] for each in (a, b, a, c)]
     assert first[0] == first[2] != first[1]
-    again = sandbox.run_all([a, b, c])
-    assert (again[0], again[2]) == (first[0], first[3])
-    assert again[1] != first[1]
+    again = sandbox.run_all([a, c, b])
+    assert again[:2] == [first[0], first[3]]
+    assert again[2] != first[1]
 
 
 def test_threads_can_share_a_sandbox(sandbox):
@@ -308,3 +308,23 @@ def test_a_broken_sandbox_stops_the_run(monkeypatch):
 def test_impossible_limits_are_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         Sandbox(**option)
+
+
+def test_a_program_in_flight_is_run_once_and_a_fault_is_not_kept(sandbox, monkeypatch):
+    go, ran, real = threading.Event(), [], sandbox._run
+
+    def held(program):
+        ran.append(program)
+        assert go.wait(60)
+        if len(ran) == 1:
+            raise SandboxError("a passing fault")
+        return real(program)
+
+    monkeypatch.setattr(sandbox, "_run", held)
+    a, b = program(), program("1 / 0")
+    futures = [sandbox.submit(each) for each in (a, b, a, b)]
+    assert not any(future.done() for future in futures)
+    go.set()
+    assert [type(future.exception()) for future in futures] == [SandboxError, type(None)] * 2
+    assert sandbox.run_all([a, b]) == [(None,), ("ZeroDivisionError: division by zero",)]
+    assert (ran, sandbox._in_flight) == ([a, b, a], {})

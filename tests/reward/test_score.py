@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +9,8 @@ import cegrpo
 from cegrpo.protocol.prompts import INSTRUCTION
 from cegrpo.protocol.spans import event_spans
 from cegrpo.protocol.trace import parse, render
+from cegrpo.reward.actions import program_of
+from cegrpo.reward.sandbox import Sandbox, SandboxError
 from cegrpo.reward.score import RewardWeights, Score, Scorer
 from examples import ANSWER, TRACE
 
@@ -171,3 +174,30 @@ def test_the_trace_filter_says_why_it_rejects(scorer):
         "coordinate: NoEffect: it does not call set_frame",
     ]
     assert scorer.rejections([(variant(answer="B"), "B", ["4", "5"])]) == [None]
+
+
+def test_scores_started_in_any_order_from_threads_equal_the_plain_ones(sandbox, scorer):
+    """The branches share a perception program, and one spoils what the others use."""
+    start = [("auxiliary", "Z = [1]")]
+    endings = ["Z.clear(); z = 1", "z = Z[0]", "z = Z[1]", "plt.text(0, 0, r'$\\nope$')", "import os; os._exit(0)"]
+    responses = [variant(events=[*start, ("auxiliary", code)]) for code in endings]
+    plain = [
+        scorer._score((text, ANSWER, None), parse(text), sandbox._run(program_of(parse(text)))) for text in responses
+    ]
+    assert [score.action_rate for score in plain] == [1, 1, 0.5, 0.5, 0.5]
+    problem = cegrpo.Problem("p", None, "?", ANSWER)
+    for order in ([0, 1, 2, 3, 4, 1, 0], [4, 4, 3, 2, 1, 0]):
+        sandbox._cache.clear()
+        with ThreadPoolExecutor(3) as threads:
+            futures = list(threads.map(lambda i: scorer.start(responses[i], problem), order))
+        assert [future.result() for future in futures] == [plain[i] for i in order]
+
+
+def test_a_started_score_always_ends(scorer):
+    impossible = cegrpo.Problem("p", None, "?", "Z", choices=("4", "5"))
+    assert "no letter" in str(scorer.start(TRACE, impossible).exception(60))
+    problem = cegrpo.Problem("p", None, "?", ANSWER)
+    with Sandbox(workers=1, cpu_seconds=60, require_isolation=False) as sandbox:
+        slow = [variant(perception=[f"while {number}: pass"]) for number in (1, 2)]
+        futures = [Scorer(sandbox).start(response, problem) for response in slow]
+    assert all(isinstance(future.exception(0), SandboxError) for future in futures)

@@ -142,7 +142,7 @@ class Sandbox:
             verdict = self._run(program)
             with self._lock:
                 self._cache[key] = verdict
-                if len(self._cache) > _CACHE_SIZE:
+                while len(self._cache) > _CACHE_SIZE:
                     self._cache.popitem(last=False)
             return verdict
         finally:
