@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,10 +14,10 @@ from typing import Any, TypeVar
 from ml_collections import ConfigDict
 
 import flaxvlm
-from cegrpo import exporting, hosts, lease, paths, splits
+from cegrpo import exporting, hosts, lease, paths, splits, tasks, tracking
 from cegrpo.config.checks import check, check_resume, reward_weights
 from cegrpo.config.loading import from_dict, with_absolute_paths
-from cegrpo.credit import prefixes
+from cegrpo.credit import methods, prefixes
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.evaluation.evaluate import Outcome, blanked, evaluate, summarize
 from cegrpo.generation import model_source
@@ -25,15 +26,15 @@ from cegrpo.prompter import Prompter
 from cegrpo.responder import Responder
 from cegrpo.reward import custom
 from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.score import Scorer
 from cegrpo.rig import Rig
 from cegrpo.rollouts import Rollouts
 from cegrpo.run_folder import RunFolder
 from cegrpo.training import harvest, rl, sft
 from cegrpo.training.checkpoints import Checkpoints
 from cegrpo.training.loop import Loop, Plan
+from cegrpo.training.starts import Planner
 from cegrpo.training.step import State
-from flaxvlm.layers import trained
+from flaxvlm.layers import cast, trained
 from flaxvlm.model import LanguageModel
 
 T = TypeVar("T")
@@ -60,20 +61,32 @@ class Run(contextlib.ExitStack):
             hosts.agree(config.to_dict(), "their configs")
             if saved := self._progress.read_json("config.json"):
                 check_resume(from_dict(saved), config, self._progress.begun())
-            self._reward = custom.load(config.reward.function)
+            self._task, self._reward = tasks.load(config.task), custom.load(config.reward.function)
+            tracking.require(config.wandb.project if self.folder.writes else "")
             self._processor = flaxvlm.load_processor(model_source(config.model.source), config.model.max_image_tokens)
             self._rig = rig = Rig.here(config, self._processor)
-            stack.enter_context(rig.precision())
             self.enter_context(stack.pop_all())
         self._trainer = rig.trainer(self._processor.tokenizer.allowed)
         chips = f"{rig.mesh.size} x {rig.mesh.devices.flat[0].device_kind} on {hosts.count()} host(s)"
         log.info("%s in %s, mesh %s, %s attention", chips, rig.dtype, dict(rig.mesh.shape), rig.policy.kernel)
 
+    def __enter__(self) -> "Run":
+        self.enter_context(self.precision())
+        return self
+
+    def precision(self) -> Any:
+        """The context to compute in, for a caller that keeps a run open outside a `with` block."""
+        return self._rig.precision()
+
+    def problems(self, name: str) -> Sequence[Problem]:
+        self._prepare(name)
+        return self._problems(name)
+
     def all(self) -> None:
         self._prepare("test", "validation", *filter(self._progress.pending, ("sft", "rl")))
         self.until_sft()
         if self._progress.has("rl"):
-            if self.config.rl.prefix_share:
+            if methods.needs_pool(self.config.rl):
                 self.harvest()
             self.rl()
             self.evaluate("rl")
@@ -109,17 +122,19 @@ class Run(contextlib.ExitStack):
         if not self._progress.pending("rl"):
             return
         settings, start, saved = self.config.rl, self._progress.before_rl(), self._progress.prefix_pool()
-        if settings.prefix_share and saved is None:
+        if methods.needs_pool(settings) and saved is None:
             raise FileNotFoundError(
                 f"{self.folder.path} has no prefixes: run `cegrpo harvest`, or set rl.prefix_share=0"
             )
         self._prepare("rl", "validation")
-        pool = prefixes.loads(saved) if saved and settings.prefix_share else []
-        starts = prefixes.mix(self._problems("rl"), pool, settings.prefix_share, settings.max_prefix_repeats)
-        room = self.config.response.max_tokens
-        plan = Plan.of(starts, settings, self.config.seed, cost=lambda row: room - starts.prefix_length(row))
-        with self._training("rl", plan, start) as (loop, state):
-            rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state)
+        pool = prefixes.loads(saved) if saved and methods.needs_pool(settings) else []
+        harvested = self._progress.read_json("summary.json")["harvest"]["tokens"] if pool and settings.max_tokens else 0
+        if (budget := (settings.max_tokens or math.inf) - harvested) <= 0:
+            raise ValueError(f"The harvest's {harvested} tokens leave nothing of rl.max_tokens: raise it")
+        planner = Planner(self.config, self.folder, self._rollouts, self._problems("rl"), pool)
+        reference = cast(trained(self._policy(start)), self._rig.dtype) if settings.kl else None
+        with self._training("rl", planner.plan, start, budget) as (loop, state):
+            rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state, planner.at, reference)
 
     def evaluate(self, stage: str | None = None) -> None:
         """Tests a stage's best weights, by default the latest stage's."""
@@ -163,8 +178,13 @@ class Run(contextlib.ExitStack):
         return 16 * self.config.sampler.slots * hosts.count()
 
     @functools.cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.enter_context(Sandbox(**self.config.sandbox)), reward_weights(self.config))
+    def scorer(self) -> tasks.AnyScorer:
+        return self.enter_context(self._task.scorer(reward_weights(self.config), self.config.sandbox))
+
+    @property
+    def open_sandbox(self) -> Sandbox | None:
+        """The sandbox, if one has been started."""
+        return getattr(vars(self).get("scorer"), "sandbox", None)
 
     def _prepare(self, *names: str) -> None:
         """Reads and tries the named splits, and only then writes to the folder, so that bad input leaves no trace."""
@@ -188,11 +208,12 @@ class Run(contextlib.ExitStack):
                 self.folder.write_json(f"skipped/{name}.json", [dataclasses.asdict(row) for row in skipped])
 
     @contextlib.contextmanager
-    def _training(self, stage: str, plan: Plan, start: str) -> Iterator[tuple[Loop, State]]:
+    def _training(self, stage: str, plan: Plan, start: str, budget: float = math.inf) -> Iterator[tuple[Loop, State]]:
         def validate(policy: LanguageModel) -> dict[str, Any]:
             return summarize(self._outcomes(policy, self._problems("validation")))
 
-        with Loop(self.folder, stage, plan, validate if self.config.data.validation else None, self._lease) as loop:
+        validation = validate if self.config.data.validation else None
+        with Loop(self.folder, stage, plan, validation, self._lease, budget) as loop:
             yield loop, loop.resume(self._trainer.start(self._policy(start)))
         self._progress.finish(stage)
 
@@ -211,11 +232,11 @@ class Run(contextlib.ExitStack):
 
     @functools.cached_property
     def _prompter(self) -> Prompter:
-        return self._rig.prompter(self._processor)
+        return self._rig.prompter(self._processor, self._task.instruction)
 
     @functools.cached_property
     def _rollouts(self) -> Rollouts:
-        return Rollouts(self._prompter, self.scorer, self._rig.capacity, self._rig.dtype, self._reward)
+        return Rollouts(self._prompter, self.scorer, self._rig.capacity, self._rig.dtype, self._reward, self._task)
 
 
 def _take(folder: RunFolder, stack: contextlib.ExitStack, wait: bool) -> lease.Lease:

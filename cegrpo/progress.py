@@ -45,12 +45,12 @@ class Progress:
 
     def pending(self, stage: str) -> bool:
         """Whether a training stage has steps left at its present length."""
-        return self.has(stage) and self.read_json(FINISHED_FILE).get(stage) != self._length(stage)
+        return self.has(stage) and self.read_json(FINISHED_FILE).get(stage) != length(self.config, stage)
 
     def finish(self, stage: str) -> None:
         if self.folder.writes:
             finished = self.folder.read_json(FINISHED_FILE, {})
-            self.folder.write_json(FINISHED_FILE, finished | {stage: self._length(stage)})
+            self.folder.write_json(FINISHED_FILE, finished | {stage: length(self.config, stage)})
 
     def latest_stage(self) -> str:
         return next((stage for stage in ("rl", "sft") if self._saved_step(stage, "best")), "base")
@@ -80,5 +80,8 @@ class Progress:
     def _saved_step(self, stage: str, which: str) -> int:
         return hosts.from_leader(lambda: saved_step(self.folder.checkpoints(stage, which)), "looking for checkpoints")
 
-    def _length(self, stage: str) -> dict[str, Any]:
-        return {key: self.config[stage][key] for key in ("steps", "epochs")}
+
+def length(config: ConfigDict, stage: str) -> dict[str, Any]:
+    """What bounds a training stage, as finished.json notes it."""
+    budget = {"max_tokens": config.rl.max_tokens} if stage == "rl" and config.rl.max_tokens else {}
+    return {key: config[stage][key] for key in ("steps", "epochs")} | budget

@@ -4,6 +4,7 @@ import collections
 import json
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ CACHE_BYTES = 1 << 30
 log = logging.getLogger(__name__)
 
 
-def instruction_of(model_folder: Path) -> str:
-    """The instruction that a model was trained with, if its folder says, and otherwise the standard one."""
+def instruction_of(model_folder: Path, *given: str | None) -> str:
+    """The first instruction that is given, or else the one that the model's folder has, or else the standard one."""
+    if chosen := [text for text in given if text is not None]:
+        return chosen[0]
     file = model_folder / INSTRUCTION_FILE
     return json.loads(file.read_bytes())["instruction"] if file.exists() else INSTRUCTION
 
@@ -48,10 +51,19 @@ class Prompter:
         self._max_tokens, self._max_image_tokens = max_tokens, max_image_tokens
         self._cache: collections.OrderedDict[Problem, Trunk | Skipped] = collections.OrderedDict()
         self._cached_bytes = 0
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="prompts")
+        self._ahead: dict[Problem, Future[Prompt]] = {}
 
     def with_instruction(self, instruction: str) -> "Prompter":
         limits = (self._max_tokens, self._max_image_tokens)
         return Prompter(self.processor, self.tower, self._mesh, self._dtype, instruction, *limits)
+
+    def read_ahead(self, problems: Sequence[Problem]) -> None:
+        """Starts to decode the images and make the prompts that `trunks` will need next.
+
+        The tower waits until then: on a pod, a second thread's collectives could cross those of the step.
+        """
+        self._ahead = {p: self._reader.submit(self._prompt, p) for p in dict.fromkeys(problems) if p not in self._cache}
 
     def trunks(self, problems: Sequence[Problem]) -> list[Trunk | Skipped]:
         """Each problem's prompt, or why it has none. A prompt over the limit is never cut."""
@@ -70,7 +82,9 @@ class Prompter:
         prompts = {}
         for problem in problems:
             try:
-                prompts[problem] = self._prompt(problem)
+                prompts[problem] = (
+                    self._ahead.pop(problem).result() if problem in self._ahead else self._prompt(problem)
+                )
             except ValueError as error:
                 log.warning("Problem %s cannot be used: %s", problem.id, error)
                 self._cache[problem] = Skipped(problem.id, str(error))

@@ -17,7 +17,7 @@ from cegrpo.prompter import Prompter, instruction_of
 from cegrpo.sampling.sampler import Capacity
 from cegrpo.training.step import AdamW, Trainer, batch_shapes
 from flaxvlm import lora
-from flaxvlm.attention import best_kernel
+from flaxvlm.attention import usable_kernels
 from flaxvlm.layers import fill, placed, select
 from flaxvlm.model import LanguageModel, Model
 from flaxvlm.pretrained import abstract_model, read_weights
@@ -42,8 +42,8 @@ class Rig:
         mesh = make_mesh(**config.mesh, devices=devices)
         host_mesh = mesh_of(host_devices(mesh), (1, -1, 1))
         dtype, kernel = compute_dtype(config.model.dtype, devices[0]), config.model.attention
-        best = best_kernel(devices[0], dtype)
-        if kernel not in ("auto", "xla", best) and (kernel, devices[0].platform) != ("splash", "cpu"):
+        best, *others = usable_kernels(devices[0], dtype)
+        if kernel not in ("auto", best, *others):
             raise ConfigError(f"model.attention={kernel} cannot run on {devices[0].device_kind} in {dtype}: use {best}")
         model.use_kernel(best if kernel == "auto" else kernel)
         policy = model.language
@@ -71,10 +71,10 @@ class Rig:
         shapes = batch_shapes(self.mesh, train.row_lengths, train.tokens_per_device, self.config.model.max_image_tokens)
         return Trainer(self.mesh, shapes, allowed, self.dtype, train.remat, AdamW(**self.config.optimizer))
 
-    def prompter(self, processor: Processor) -> Prompter:
-        """Loads the tower."""
+    def prompter(self, processor: Processor, of_task: str | None = None) -> Prompter:
+        """Loads the tower. `of_task` is the task's instruction, if it has one."""
         prompt = self.config.prompt
-        instruction = instruction_of(processor.folder) if prompt.instruction is None else prompt.instruction
+        instruction = instruction_of(processor.folder, prompt.instruction, of_task)
         limits = (prompt.max_tokens, self.config.model.max_image_tokens)
         return Prompter(processor, self._read(self.tower, "tower."), self.host_mesh, self.dtype, instruction, *limits)
 

@@ -1,9 +1,10 @@
 """Sampling groups of responses, and scoring them."""
 
-import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -11,16 +12,19 @@ from jax.typing import DTypeLike
 from cegrpo import hosts
 from cegrpo.credit.groups import Group, Start
 from cegrpo.prompter import Prompter
+from cegrpo.protocol.spans import Span
 from cegrpo.reward.custom import RewardFunction, total
-from cegrpo.reward.score import Scorer
+from cegrpo.reward.score import Score
 from cegrpo.sampling.requests import Completion, Request
 from cegrpo.sampling.sampler import Capacity, Sampler
 from cegrpo.sampling.tokens import Decoding
+from cegrpo.tasks import GEOMETRY, AnyScorer, Rules
 from cegrpo.trees import NO_TRUNK, Trunk
 from flaxvlm.model import LanguageModel
 from flaxvlm.tokenizer import Tokenizer
 
-Sampled = dict[int, tuple[Start, list[Completion]]]  # By the start's place in its batch.
+Progress = Callable[[int], object]
+Sampled = list[tuple[Start, list[Completion]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,30 +32,15 @@ class Rollouts:
     """The one path from problems to rewards, for evaluation, harvest and RL. All hosts take it together."""
 
     prompter: Prompter
-    scorer: Scorer
+    scorer: AnyScorer
     capacity: Capacity
     dtype: DTypeLike
     reward: RewardFunction = total
+    task: Rules = GEOMETRY
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.prompter.processor.tokenizer
-
-    def sample(
-        self,
-        policy: LanguageModel,
-        starts: Mapping[int, Start],
-        branches: int,
-        decoding: Decoding,
-        seed: tuple[int, ...] = (),
-    ) -> Sampled:
-        """Completes each of this host's starts whose problem can be used. A prefix counts towards the token limit."""
-        return dict(collections.ChainMap(*self.sample_in_parts(policy, starts, branches, decoding, seed)))
-
-    def score(self, sampled: Sampled) -> list[Group]:
-        """Rewards this host's responses, and returns all hosts' groups in order. Only its own have their trunks."""
-        own = self._groups(sampled)
-        return _in_order([*hosts.gather(_portable(own), "sharing the rewards"), own])
 
     def survey(
         self,
@@ -60,13 +49,12 @@ class Rollouts:
         branches: int,
         decoding: Decoding,
         seed: tuple[int, ...] = (),
-        progress: Callable[[int], object] = int,
+        progress: Progress = int,
     ) -> list[Group]:
         """Samples and scores any number of starts, shared among the hosts. The groups have no trunks to train on."""
-        mine = {index: starts[index] for index in hosts.share([1] * len(starts))}
-        own: dict[int, Group] = {}
-        for part in self.sample_in_parts(policy, mine, branches, decoding, seed, progress):
-            own |= _portable(self._groups(part))
+        mine = numbered({index: starts[index] for index in hosts.share([1] * len(starts))})
+        explorer = Explorer(self, policy, decoding, seed)
+        own = [_portable(group) for group in explorer.own_groups(mine, branches, progress=progress)]
         return _in_order(hosts.gather(own, "sharing the responses"))
 
     def sample_in_parts(
@@ -76,61 +64,124 @@ class Rollouts:
         branches: int,
         decoding: Decoding,
         seed: tuple[int, ...],
-        progress: Callable[[int], object] = int,
+    ) -> Iterator[dict[int, tuple[Start, list[Completion]]]]:
+        """Completes this host's starts, by their places, and scores nothing."""
+        for part in Explorer(self, policy, decoding, seed).sample(numbered(starts), branches):
+            yield {start.place[0]: (start, completions) for start, completions in part}
+
+
+class Explorer:
+    """Grows groups from one set of weights, and keeps count of what that costs. A credit method calls it.
+
+    A branch's draws depend on its start's place in the whole batch, and so not on which host has it.
+
+    Attributes:
+        sampled: The groups of each call.
+        seconds: Spent sampling, and then waiting for the rewards that were not ready by then.
+    """
+
+    def __init__(
+        self,
+        rollouts: Rollouts,
+        policy: LanguageModel,
+        decoding: Decoding,
+        seed: tuple[int, ...] = (),
+        shuffle_rewards: bool = False,
+    ) -> None:
+        began = time.perf_counter()
+        self._rollouts, self._decoding, self._seed, self._shuffle = rollouts, decoding, seed, shuffle_rewards
+        self._sampler = Sampler(policy, rollouts.tokenizer, rollouts.capacity, rollouts.dtype)
+        self.rng = np.random.default_rng(seed)
+        self.sampled: list[list[Group]] = []
+        self.seconds = {"sample": time.perf_counter() - began, "score": 0.0}
+
+    def __call__(self, starts: Sequence[Start], branches: int, keep: bool = False) -> list[Group]:
+        """All hosts' groups, in order. Only its own have their trunks, and it forks only those."""
+        own = list(self.own_groups([s for s in starts if not s.parent or s.parent.trunk], branches, keep))
+        began = time.perf_counter()
+        groups = _in_order([*hosts.gather([*map(_portable, own)], "sharing the rewards"), own])
+        self.seconds["score"] += time.perf_counter() - began
+        if self._shuffle:  # A control: the same advantages, given to the wrong branches.
+            groups = [dataclasses.replace(g, rewards=self.rng.permutation(g.rewards).tolist()) for g in groups]
+        self.sampled.append(groups)
+        return list(groups)
+
+    def events(self, completion: Completion) -> list[Span]:
+        return self._rollouts.task.spans(self._rollouts.tokenizer.pieces(completion.ids))
+
+    def own_groups(
+        self, starts: Iterable[Start], branches: int, keep: bool = False, progress: Progress = int
+    ) -> Iterator[Group]:
+        """Each whole response, prefix included, is scored from the moment it ends, while the others still decode."""
+        rollouts = self._rollouts
+        scoring: dict[Completion, tuple[str, Future[Score]]] = {}
+
+        def start_scoring(start: Start, completion: Completion) -> None:
+            text = rollouts.tokenizer.decode([*start.prefix, *completion.ids.tolist()])
+            scoring[completion] = (text, rollouts.scorer.start(text, start.problem))
+
+        for part in self.sample(starts, branches, keep, progress, start_scoring):
+            began = time.perf_counter()
+            for start, completions in part:
+                texts, futures = zip(*map(scoring.pop, completions), strict=True)
+                scores = [future.result() for future in futures]
+                rewards = [rollouts.reward(text, start.problem, s) for text, s in zip(texts, scores, strict=True)]
+                yield Group(start, completions, list(texts), scores, rewards)
+            self.seconds["score"] += time.perf_counter() - began
+
+    def sample(
+        self,
+        starts: Iterable[Start],
+        branches: int,
+        keep: bool = False,
+        progress: Progress = int,
+        on_end: Callable[[Start, Completion], object] = lambda start, completion: None,
     ) -> Iterator[Sampled]:
-        """A start's draws depend on its place in the whole batch, and so not on which host has it."""
-        sampler = Sampler(policy, self.tokenizer, self.capacity, self.dtype)
-        waiting = iter(starts.items())
+        """Completes each start whose problem can be used, a part at a time."""
+        waiting, by_request = iter(starts), {}
+
+        def ended(request: Request, branch: int, completion: Completion) -> None:
+            on_end(by_request[request], completion)
+
         # Enough at a time to keep the slots full, with few enough images in memory.
-        while part := dict(itertools.islice(waiting, 16 * self.capacity.slots)):
-            trunks = self.prompter.trunks([start.problem for start in part.values()])
-            requests = {
-                index: Request(
-                    trunk.extend(np.array(start.prefix, np.int32)),
-                    branches,
-                    seed=(*seed, index),
-                    max_new_tokens=decoding.max_new_tokens - len(start.prefix),
-                )
-                for (index, start), trunk in zip(part.items(), trunks, strict=True)
-                if isinstance(trunk, Trunk)
-            }
-            completions = sampler.sample(list(requests.values()), decoding, progress)
-            yield {index: (part[index], group) for index, group in zip(requests, completions, strict=True)}
+        while part := list(itertools.islice(waiting, 16 * self._rollouts.capacity.slots)):
+            began = time.perf_counter()
+            by_request = dict(self._requests(part, branches, keep))
+            completions = self._sampler.sample(list(by_request), self._decoding, progress, ended)
+            self.seconds["sample"] += time.perf_counter() - began
+            yield list(zip(by_request.values(), completions, strict=True))
 
-    def _groups(self, sampled: Sampled) -> dict[int, Group]:
-        """Rewards each whole response: its prefix, and then what was generated."""
-        texts = {
-            index: [self.tokenizer.decode([*start.prefix, *completion.ids.tolist()]) for completion in completions]
-            for index, (start, completions) in sampled.items()
-        }
-        items = [
-            (text, s.problem.answer, s.problem.grading_choices) for i, (s, _) in sampled.items() for text in texts[i]
-        ]
-        all_scores = iter(self.scorer.score_all(items))
-        groups = {}
-        for index, (start, completions) in sampled.items():
-            scores = [next(all_scores) for _ in completions]
-            rewards = [self.reward(text, start.problem, s) for text, s in zip(texts[index], scores, strict=True)]
-            groups[index] = Group(start, completions, texts[index], scores, rewards)
-        return groups
+    def _requests(self, starts: Sequence[Start], branches: int, keep: bool) -> Iterator[tuple[Request, Start]]:
+        """A prefix counts towards the token limit. A later call draws afresh, even from the same place."""
+        prompts = iter(self._rollouts.prompter.trunks([start.problem for start in starts if not start.parent]))
+        call = [len(self.sampled)] if self.sampled else []
+        for start in starts:
+            if start.parent:
+                request = start.parent.fork(start.place[-1], branches)
+            elif isinstance(prompt := next(prompts), Trunk):
+                request = Request(prompt.extend(np.array(start.prefix, np.int32)), branches)
+            else:
+                continue
+            seed, room = (*self._seed, *start.place, *call), self._decoding.max_new_tokens - len(start.prefix)
+            yield dataclasses.replace(request, seed=seed, max_new_tokens=room, keep=keep), start
 
 
-def _portable(groups: Mapping[int, Group]) -> dict[int, Group]:
-    """The groups without their images and the tower's features, which are nearly all their size."""
-    return {
-        index: dataclasses.replace(
-            group,
-            start=Start(dataclasses.replace(group.start.problem, image=None), group.start.prefix),
-            completions=[dataclasses.replace(completion, trunk=NO_TRUNK) for completion in group.completions],
-        )
-        for index, group in groups.items()
-    }
+def numbered(starts: Mapping[int, Start]) -> list[Start]:
+    """Starts that know their places in a batch."""
+    return [dataclasses.replace(start, place=(place,)) for place, start in starts.items()]
 
 
-def _in_order(parts: Sequence[Mapping[int, Group]]) -> list[Group]:
+def _portable(group: Group) -> Group:
+    """The group without its image and the tower's features, which are nearly all its size."""
+    start = dataclasses.replace(group.start, problem=dataclasses.replace(group.start.problem, image=None), parent=None)
+    completions = [dataclasses.replace(completion, trunk=NO_TRUNK) for completion in group.completions]
+    return dataclasses.replace(group, start=start, completions=completions)
+
+
+def _in_order(parts: Sequence[Sequence[Group]]) -> list[Group]:
     """Of two groups at one place, the later part's counts."""
-    groups = {index: group for part in parts for index, group in part.items()}
-    return [groups[index] for index in sorted(groups)]
+    groups = {group.start.place: group for part in parts for group in part}
+    return [groups[place] for place in sorted(groups)]
 
 
 def describe(groups: Sequence[Group]) -> dict[str, float]:

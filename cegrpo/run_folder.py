@@ -21,6 +21,7 @@ FORMAT = 1
 _OWN_NAMES = {
     "checkpoints",
     "config",
+    "diagrams",
     "eval",
     "finished",
     "format",
@@ -28,6 +29,7 @@ _OWN_NAMES = {
     "prefixes",
     "results",
     "skipped",
+    "studies",
     "summary",
     "tensorboard",
     "trees",

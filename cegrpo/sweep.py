@@ -13,6 +13,7 @@ from cegrpo import hosts, paths
 from cegrpo.config.checks import resting_on
 from cegrpo.config.defaults import defaults
 from cegrpo.config.loading import with_absolute_paths
+from cegrpo.credit.methods import needs_pool
 from cegrpo.report import results
 from cegrpo.run_folder import RunFolder
 from cegrpo.training.checkpoints import saved_step
@@ -34,12 +35,12 @@ def run_variant(config: ConfigDict, folder: epath.Path) -> None:
     with Run(config, folder) as run:
         source = None
         if not hosts.from_leader(lambda: _has_trained(run.folder), "looking for checkpoints"):
-            for stage in ["sft"] + ["harvest"] * bool(config.rl.steps != 0 and config.rl.prefix_share):
+            for stage in ["sft"] + ["harvest"] * bool(config.rl.steps != 0 and needs_pool(config.rl)):
                 source = _shared(config, folder.parent / "shared", stage, source)
         _inherit(run.folder, source)
         run.all()
         if hosts.leads():
-            results.write(run.folder)
+            results.write(run.folder, run.open_sandbox)
         _note(run.folder, finished=_fingerprint(config, "rl"))
 
 

@@ -67,7 +67,10 @@ def before_rl(smoke, destination):
 
 def untimed(path, leaving_out=("validation",)):
     rows = RunFolder(path).metrics()
-    return [{key: value for key, value in row.items() if not key.startswith(("seconds", *leaving_out))} for row in rows]
+    return [
+        {key: value for key, value in row.items() if not key.startswith(("seconds", "speed", *leaving_out))}
+        for row in rows
+    ]
 
 
 def saved_arrays(path, stage, which="latest"):

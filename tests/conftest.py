@@ -61,7 +61,7 @@ def smoke(cli, lasting):
     """A finished, unbroken run on one device. Copy it before changing it."""
     path = lasting / "smoke run"
     with filelock.FileLock(lasting / "smoke.lock"):
-        if not (path / "results.png").exists():
+        if not (path / "report.html").exists():
             cli("run", "--config=smoke", f"--workdir={path}")
     return path
 

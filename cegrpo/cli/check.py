@@ -59,13 +59,14 @@ def _one_line(text: str) -> str:
 def _length_check(config: ConfigDict) -> Callable[[Problem], str | None]:
     """Says why a run with `config` would find a problem too long. It loads the model's processor, and no weights."""
     import flaxvlm
+    from cegrpo import tasks
     from cegrpo.data.images import open_image
     from cegrpo.generation import model_source
     from cegrpo.prompter import instruction_of
     from cegrpo.protocol.prompts import user_text
 
     processor = flaxvlm.load_processor(model_source(config.model.source), config.model.max_image_tokens)
-    instruction = instruction_of(processor.folder) if config.prompt.instruction is None else config.prompt.instruction
+    instruction = instruction_of(processor.folder, config.prompt.instruction, tasks.load(config.task).instruction)
     longest_row, longest_trace = max(config.train.row_lengths), config.data.max_trace_characters
 
     def over_length(problem: Problem) -> str | None:

@@ -12,13 +12,14 @@ from cegrpo.cli import benchmarks
 from cegrpo.cli.command import Commands, Output, add_command
 from cegrpo.config.checks import check
 from cegrpo.config.loading import ConfigError, apply_flags, from_dict, load_config, presets
+from cegrpo.reward.sandbox import Sandbox
 from cegrpo.run_folder import RunFolder
 
 STAGES = {
     "run": "evaluate, SFT, evaluate, harvest, RL, evaluate; run again, it resumes",
     "sft": "fine-tune on traces",
     "harvest": "cut the SFT policy's responses into prefixes",
-    "rl": "train with CE-GRPO, or with GRPO if rl.prefix_share=0",
+    "rl": "train with CE-GRPO, with GRPO if rl.prefix_share=0, or with another rl.method",
     "eval": "test a stage's best weights",
     "export": "write a stage's best weights as a Hugging Face folder",
 }
@@ -35,7 +36,8 @@ def add(commands: Commands) -> None:
             benchmarks.add_eval_flags(parser)
         if name == "export":
             parser.add_argument("--out", help="a new folder; by default WORKDIR/export")
-    add_command(commands, "report", "write a run's table and plot", _report).add_argument("--workdir", required=True)
+    summary = "write the table, plot and HTML page of a run, or the page of a sweep"
+    add_command(commands, "report", summary, _report).add_argument("--workdir", required=True)
 
 
 def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -86,12 +88,10 @@ def _stage(args: argparse.Namespace) -> Output:
                 run.evaluate(args.stage)
             else:
                 {"run": run.all, "sft": run.sft, "harvest": run.harvest, "rl": run.rl}[args.command]()
-            return _report(args) if hosts.leads() else (None, "")
+            return _report(args, run.open_sandbox) if hosts.leads() else (None, "")
 
 
-def _report(args: argparse.Namespace) -> Output:
+def _report(args: argparse.Namespace, sandbox: Sandbox | None = None) -> Output:
     from cegrpo.report import results
 
-    folder = RunFolder(args.workdir)
-    table = results.write(folder)
-    return folder.summary(), f"{table}\n\nThe plot is {folder.path / 'results.png'}"
+    return results.report(RunFolder(args.workdir), sandbox)

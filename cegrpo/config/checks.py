@@ -2,49 +2,65 @@
 
 import fnmatch
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from cegrpo.config.loading import ConfigError, flatten
+from cegrpo.credit.methods import METHODS, is_online, prompts
 from cegrpo.credit.selectors import SELECTORS
+from cegrpo.credit.weights import NORMALIZERS
 from cegrpo.reward.score import RewardWeights
 
 STAGES = ("base", "sft", "harvest", "rl")
 
 # What a value must be, the test of it, and the patterns of the keys that it applies to.
-_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
+_Rule = tuple[str, Callable[[Any], bool], str]
+
+
+def _one_of(names: Collection[str], patterns: str) -> _Rule:
+    return f"one of {', '.join(names)}", lambda value: value in names, patterns
+
+
+_RULES: list[_Rule] = [
     (
         "above 0",
         lambda value: 0 < value < math.inf,
         "*.max_tokens *.max_image_tokens data.limit.* *.tokens_per_device sampler.* *.cpu_seconds *.memory_mb "
         "*.batch_size *.epochs *.learning_rate *_every harvest.problems harvest.responses rl.max_prefix_repeats "
-        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm *_characters lora.alpha hosts.*",
+        "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm *_characters lora.alpha hosts.* "
+        "rl.fork_samples",
     ),
     (
         "0 or more",
         lambda value: 0 <= value < math.inf,
-        "*.steps *top_k *.workers *.margin *.weight_decay rl.clip_high rl.tie_tolerance rl.saved_trees lora.rank",
+        "*.steps *top_k *.workers *.margin *.weight_decay rl.clip_high rl.tie_tolerance rl.saved_trees lora.rank "
+        "rl.kl rl.resample_rounds",
     ),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "*.warmup harvest.explore rl.prefix_share rl.clip_low"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "rl.top_p"),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.b? reward.answer_tolerance"),
     ("above 0 and below 1", lambda value: 0 < value < 1, "data.rl_share harvest.max_prefix_share"),
-    ("from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, "seed"),
+    ("from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32, "seed rl.seed"),
+    ("0 for none, or 1 or more", lambda value: value == 0 or 1 <= value < math.inf, "rl.correction_cap"),
     ("2 or more, as a lone response has no advantage", lambda value: value >= 2, "rl.group_size"),
     ("other than 1, with which all groups tie", lambda value: value != 1, "rl.top_k"),
     ("above 0, or -1 for the remaining devices", lambda value: value > 0 or value == -1, "mesh.*"),
     ("set", bool, "model.source data.test"),
     ("auto, float32 or bfloat16", lambda value: value in ("auto", "float32", "bfloat16"), "model.dtype"),
-    ("auto, xla, splash or cudnn", lambda value: value in ("auto", "xla", "splash", "cudnn"), "model.attention"),
+    _one_of(("auto", "flash", "splash", "cudnn", "xla"), "model.attention"),
     (
         "a tuple of different texts",
         lambda value: len({t for t in value if isinstance(t, str)}) == len(value),
         "lora.tokens",
     ),
     ("constant or cosine", lambda value: value in ("constant", "cosine"), "*.schedule"),
-    (f"one of {', '.join(SELECTORS)}", lambda value: value in SELECTORS, "harvest.selector"),
+    _one_of(SELECTORS, "harvest.selector"),
+    _one_of(METHODS, "rl.method"),
+    _one_of(("frozen", "refresh", "online"), "rl.prefixes"),
+    _one_of(NORMALIZERS, "rl.normalizer"),
+    ("a tuple of steps, from 1", lambda value: all(isinstance(n, int) and n > 0 for n in value), "*.profile_steps"),
     (
         "a tuple of multiples of 64",
         lambda value: (
@@ -53,14 +69,14 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "train.row_lengths",
     ),
 ]
-_OPTIONAL = "*.steps data.limit.* *_characters prompt.instruction"
+_OPTIONAL = "*.steps data.limit.* *_characters prompt.instruction rl.seed rl.max_tokens rl.fork_samples"
 _HARMLESS = (
     "mesh.* sampler.* train.tokens_per_device train.remat sandbox.workers *isolation *.save_every *_trees eval.* "
-    "hosts.* model.attention"
+    "hosts.* model.attention wandb.* *.profile_steps"
 )
 # The first stage that a key bears on. Any other key bears on all of them.
 _FIRST_STAGE = {
-    "harvest": "harvest.* data.mix.rl rl.temperature rl.top_k rl.top_p",
+    "harvest": "harvest.* data.mix.rl rl.seed rl.temperature rl.top_k rl.top_p",
     "rl": "rl.*",
     "sft": "sft.* optimizer.* train.* data.*sft data.*rl* data.*validation data.theorems data.*trace* data.prepared",
 }
@@ -87,6 +103,7 @@ def check_resume(saved: ConfigDict, config: ConfigDict, begun: Mapping[str, int]
     for (key, old), new in zip(flatten(saved).items(), flatten(config).values(), strict=True):
         stage = _stage_of(key)
         floor = {"steps": begun.get(STAGES[stage]), "epochs": old}.get(key.rpartition(".")[2])
+        floor = old if key == "rl.max_tokens" else floor
         longer = stage == latest and None not in (floor, new) and new > floor
         unused = key.startswith("data.mix.") and not config.data.prepared
         if new != old and stage <= latest and not (longer or unused or _matches(key, _HARMLESS)):
@@ -114,11 +131,26 @@ def _conflicts(config: ConfigDict) -> list[str]:
         faults.append(f"prompt.max_tokens + response.max_tokens is {needed}, but train.row_lengths ends at {longest}")
     if config.model.max_image_tokens >= config.prompt.max_tokens:
         faults.append("model.max_image_tokens must be below prompt.max_tokens, to leave room for the question")
+    faults += _method_conflicts(config.rl)
     try:
         reward_weights(config)
     except ValueError as error:
         faults.append(f"reward.{error}")
     return faults
+
+
+def _method_conflicts(rl: ConfigDict) -> list[str]:
+    conflicts = {
+        "rl.prefixes=online forks a step's own responses, so rl.batch_size and rl.prefix_share must leave room for "
+        "both prompts and forks": is_online(rl)
+        and (rl.prefix_share == 1 or prompts(rl, rl.batch_size) == rl.batch_size),
+        f"rl.prefixes={rl.prefixes} needs rl.method=grpo: {rl.method} makes its own forks": rl.method != "grpo"
+        and rl.prefixes != "frozen",
+        "rl.resample_rounds needs rl.method=grpo": rl.resample_rounds and rl.method != "grpo",
+        "rl.max_tokens needs rl.schedule=constant, as a cosine must know its last step": rl.max_tokens
+        and rl.schedule != "constant",
+    }
+    return [message for message, holds in conflicts.items() if holds]
 
 
 def _data_faults(config: ConfigDict) -> list[str]:

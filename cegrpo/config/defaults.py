@@ -14,6 +14,7 @@ def defaults() -> ConfigDict:
     config = ConfigDict(
         {
             "seed": 0,
+            "task": "",
             "model": {
                 "source": "Qwen/Qwen3-VL-8B-Instruct",
                 "dtype": "auto",
@@ -41,7 +42,7 @@ def defaults() -> ConfigDict:
             "hosts": {"timeout_seconds": 1800.0},
             "train": {"row_lengths": (2048, 4096, 8192, 16384), "tokens_per_device": 4096, "remat": True},
             "optimizer": {"b1": 0.9, "b2": 0.999, "epsilon": 1e-8, "weight_decay": 0.0, "max_grad_norm": 1.0},
-            "sampler": {"slots": 16, "chunk": 64, "prefill_tokens": 4096},
+            "sampler": {"slots": 16, "chunk": 64, "prefill_tokens": 4096, "kept_tokens": 65536},
             "sandbox": {"workers": 0, "cpu_seconds": 2.0, "memory_mb": 512, "require_isolation": True},
             "reward": {"function": "", **dataclasses.asdict(RewardWeights())},
             "sft": _training(epochs=3.0, learning_rate=1e-5, schedule="cosine", warmup=0.03, save_every=50),
@@ -56,7 +57,13 @@ def defaults() -> ConfigDict:
             },
             "rl": _training(epochs=1.0, learning_rate=1e-6, schedule="constant", warmup=0.0, save_every=10)
             | {
+                "seed": placeholder(int),
+                "max_tokens": placeholder(int),
+                "method": "grpo",
                 "group_size": 4,
+                "fork_samples": placeholder(int),
+                "prefixes": "frozen",
+                "refresh_every": 50,
                 "prefix_share": 0.5,
                 "max_prefix_repeats": 4,
                 "temperature": 0.6,
@@ -65,15 +72,21 @@ def defaults() -> ConfigDict:
                 "clip_low": 0.2,
                 "clip_high": 0.28,
                 "updates_per_batch": 1,
+                "resample_rounds": 0,
+                "normalizer": "group",
+                "divide_by_std": True,
+                "kl": 0.0,
+                "correction_cap": 0.0,
                 "tie_tolerance": 1e-6,
                 "shuffle_rewards": False,
                 "saved_trees": 4,
             },
             "eval": {"blank_control": False},
+            "wandb": {"project": ""},
         }
     )
     return config.lock()
 
 
 def _training(**own: Any) -> dict[str, Any]:
-    return {"steps": placeholder(int), "batch_size": 64, "validate_every": 50, **own}
+    return {"steps": placeholder(int), "batch_size": 64, "validate_every": 50, "profile_steps": (), **own}

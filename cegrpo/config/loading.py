@@ -92,9 +92,10 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     for key in ("sft", "rl", "validation", "test"):
         config.data[key] = config.data[key] and sources.absolute(config.data[key])
     mixes.pin(config.data)
-    file, is_file, function = config.reward.function.partition(".py:")
-    if is_file:
-        config.reward.function = f"{absolute(file + '.py')}:{function}"
+    for section, key in ((config, "task"), (config.reward, "function")):
+        file, is_file, name = section[key].partition(".py:")
+        if is_file:
+            section[key] = f"{absolute(file + '.py')}:{name}"
     return config
 
 

@@ -54,10 +54,7 @@ def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, m
 
     A problem is taken from `problems` only when its start is asked for.
     """
-    where = positions(problems, (prefix.problem for prefix in prefixes))
-    if lost := next((prefix.problem for prefix in prefixes if prefix.problem not in where), None):
-        raise DataError(f"The prefix pool was harvested from problem {lost}, which the RL data no longer holds")
-    pool = [(where[prefix.problem], prefix.ids) for prefix in prefixes]
+    pool = _entries(problems, prefixes)
     if share == 1:
         return Starts(problems, pool, ordinary=0, prefixed=len(pool))
     wanted = round(len(problems) * share / (1 - share))
@@ -66,6 +63,13 @@ def mix(problems: Sequence[Problem], prefixes: Sequence[Prefix], share: float, m
         reached = prefixed / (prefixed + len(problems))
         log.warning("%d prefixes make only %.0f%% of the RL prompts: harvest more problems", len(pool), 100 * reached)
     return Starts(problems, pool, len(problems), prefixed)
+
+
+def _entries(problems: Sequence[Problem], prefixes: Sequence[Prefix]) -> list[tuple[int, tuple[int, ...]]]:
+    where = positions(problems, (prefix.problem for prefix in prefixes))
+    if lost := next((prefix.problem for prefix in prefixes if prefix.problem not in where), None):
+        raise DataError(f"The prefix pool was harvested from problem {lost}, which the RL data no longer holds")
+    return [(where[prefix.problem], prefix.ids) for prefix in prefixes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +90,10 @@ class Starts(Sequence[Start]):
             return [self[each] for each in index]
         position, ids = self._entry(index)
         return Start(self.problems[position], ids)
+
+    def refreshed(self, prefixes: Sequence[Prefix]) -> "Starts":
+        """As many starts, with these prefixes in place of the old."""
+        return dataclasses.replace(self, pool=_entries(self.problems, prefixes))
 
     def prefix_length(self, index: int) -> int:
         """Without reading the problem."""

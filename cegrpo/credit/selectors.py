@@ -17,10 +17,12 @@ class Selection:
     Attributes:
         margin: By how much a later think's score must beat the first think's.
         explore: The chance that one of the two candidates is replaced by any event.
+        kinds: The task's kinds of event. The first is the think, and the second the reference.
     """
 
     margin: float = 1.0
     explore: float = 0.15
+    kinds: tuple[str, ...] = ("think", "reference")
 
 
 def z_scores(kinds: Sequence[Kinds], entropies: Sequence[Sequence[float]]) -> list[Scores]:
@@ -36,9 +38,9 @@ def z_scores(kinds: Sequence[Kinds], entropies: Sequence[Sequence[float]]) -> li
 
 def paper(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: Selection) -> list[int]:
     """The first think unless another stands out, and then the action with the highest score."""
-    thinks = [i for i, kind in enumerate(kinds) if kind == "think"]
-    actions = [i for i, kind in enumerate(kinds) if kind != "think"]
-    candidates = [max(actions, key=scores.__getitem__)]
+    thinks = [i for i, kind in enumerate(kinds) if kind == selection.kinds[0]]
+    actions = [i for i, kind in enumerate(kinds) if kind != selection.kinds[0]]
+    candidates = [max(actions, key=scores.__getitem__)] if actions else []
     if thinks:
         best = max(thinks, key=scores.__getitem__)
         candidates.insert(0, best if scores[best] - scores[thinks[0]] > selection.margin else thinks[0])
@@ -57,7 +59,7 @@ def entropy(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: S
 
 def structure(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection: Selection) -> list[int]:
     """The first think and the first reference, or with neither the first event."""
-    return [kinds.index(kind) for kind in ("think", "reference") if kind in kinds] or [0]
+    return [kinds.index(kind) for kind in selection.kinds[:2] if kind in kinds] or [0]
 
 
 # Each gives up to two candidates among a valid response's events. Training uses the first.

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,23 @@ from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
 from cegrpo import hosts
+from cegrpo.credit import grpo
 from cegrpo.credit.groups import Start
 from cegrpo.credit.prefixes import Prefix, Response, cut
 from cegrpo.credit.selectors import Selection
 from cegrpo.data.problem import Problem
-from cegrpo.protocol.spans import event_spans
 from cegrpo.rollouts import Rollouts, describe
 from cegrpo.sampling.tokens import Decoding
-from cegrpo.training.rl import rollout_decoding, tied_shares
 from flaxvlm.model import LanguageModel
+
+
+def rollout_decoding(config: ConfigDict) -> Decoding:
+    """RL's own settings, which harvest shares. A checkpoint's generation config has no say in them."""
+    return Decoding(config.response.max_tokens, config.rl.temperature, config.rl.top_k, config.rl.top_p)
+
+
+def rollout_seed(config: ConfigDict) -> int:
+    return config.seed if config.rl.seed is None else config.rl.seed
 
 
 def harvest_decoding(config: ConfigDict) -> Decoding:
@@ -26,34 +35,40 @@ def harvest_decoding(config: ConfigDict) -> Decoding:
 
 
 def harvest(
-    config: ConfigDict, rollouts: Rollouts, policy: LanguageModel, pool: Sequence[Problem]
+    config: ConfigDict, rollouts: Rollouts, policy: LanguageModel, pool: Sequence[Problem], step: int = 0
 ) -> tuple[list[Prefix], dict[str, Any]]:
-    """The distinct prefixes, in random order, and an account of the responses that they came from."""
-    settings, seed = config.harvest, (config.seed, 0)  # RL's steps count from 1.
+    """The distinct prefixes, in random order, and an account of the responses that they came from.
+
+    `step` is the number of RL steps that `policy` has taken.
+    """
+    began, settings = time.perf_counter(), config.harvest
+    seed = (rollout_seed(config), 0, *[step] * bool(step))  # RL's steps count from 1.
     rng = np.random.default_rng(seed)
     starts = [Start(pool[index]) for index in rng.permutation(len(pool))[: settings.problems]]
     decoding = harvest_decoding(config)
     total = len(starts) * settings.responses
-    with tqdm(desc="harvest", total=total // hosts.count(), unit="response", mininterval=1) as bar:
+    with tqdm(desc="harvest", total=total // hosts.count(), unit="response", mininterval=1, leave=not step) as bar:
         groups = rollouts.survey(policy, starts, settings.responses, decoding, seed, bar.update)
 
     responses = [
-        Response(group.start.problem.id, c.ids, c.entropies, event_spans(rollouts.tokenizer.pieces(c.ids)))
+        Response(group.start.problem.id, c.ids, c.entropies, rollouts.task.spans(rollouts.tokenizer.pieces(c.ids)))
         for group in groups
         for c, score in zip(group.completions, group.scores, strict=True)
         if score.valid and not c.truncated
     ]
-    prefixes = cut(responses, settings.selector, Selection(settings.margin, settings.explore), rng)
+    prefixes = cut(responses, settings.selector, Selection(settings.margin, settings.explore, rollouts.task.kinds), rng)
     short = [prefix for prefix in prefixes if len(prefix.ids) <= settings.max_prefix_share * decoding.max_new_tokens]
-    distinct = list({(prefix.problem, prefix.ids): prefix for prefix in short}.values())
+    distinct = list({(prefix.problem, prefix.ids): prefix for prefix in short if prefix.ids}.values())
+    tied = [not grpo.advantages(group.rewards, config.rl.tie_tolerance).any() for group in groups]
     means = describe(groups)
     account = {
         "responses": total,
         "valid": means.get("reward/valid", 0.0),
         "accuracy": means.get("reward/correct", 0.0),
         "reward": means.get("reward", 0.0),
-        "tied": tied_shares(groups, config.rl.tie_tolerance).get("tied", 1.0),
+        "tied": float(np.mean(tied or [1])),
         "tokens": means.get("tokens/generated", 0),
+        "seconds": time.perf_counter() - began,
         "prefixes": len(distinct),
         "events": dict(collections.Counter(prefix.event for prefix in distinct)),
         "dropped": {

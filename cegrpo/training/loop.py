@@ -10,12 +10,14 @@ from typing import Any
 
 import grain
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from cegrpo import hosts
+from cegrpo import hosts, tracking
 from cegrpo.lease import Lease
 from cegrpo.run_folder import RunFolder
+from cegrpo.training import speed
 from cegrpo.training.checkpoints import Checkpoints, abstract
 from cegrpo.training.step import State
 from flaxvlm.layers import fill, trained
@@ -31,24 +33,40 @@ class Plan:
 
     rows: Sequence[Any]
     order: grain.MapDataset
+    seed: int
+    size: int
     steps: int
     settings: ConfigDict
     cost: Callable[[int], float]
 
     @classmethod
     def of(
-        cls, rows: Sequence[Any], settings: ConfigDict, seed: int, cost: Callable[[int], float] = lambda row: 1
+        cls,
+        rows: Sequence[Any],
+        settings: ConfigDict,
+        seed: int,
+        cost: Callable[[int], float] = lambda row: 1,
+        size: int | None = None,
     ) -> "Plan":
-        """`settings` is the config's section for the stage. `cost` is the work to expect of a row, by its index."""
-        steps = settings.steps
+        """`settings` is the config's section for the stage. `cost` is the work to expect of a row, by its index.
+
+        `size` is the rows in a step, if that is not the batch's size.
+        """
+        steps, size = settings.steps, size or settings.batch_size
         if steps is None:
-            steps = math.ceil(settings.epochs * len(rows) / settings.batch_size)
-        return cls(rows, grain.MapDataset.range(len(rows)).shuffle(seed).repeat(), steps, settings, cost)
+            steps = math.ceil(settings.epochs * len(rows) / size)
+        return cls(rows, grain.MapDataset.range(len(rows)).shuffle(seed).repeat(), seed, size, steps, settings, cost)
 
     def share(self, step: int) -> dict[int, Any]:
         """This host's rows, by their places in the batch. Steps count from 1. Each epoch has an order of its own."""
-        size = self.settings.batch_size
-        batch: list[Any] = [self.order[index] for index in range((step - 1) * size, step * size)]
+        return self._own([self.order[index] for index in range((step - 1) * self.size, step * self.size)])
+
+    def spares(self, step: int, turn: int, count: int) -> dict[int, Any]:
+        """This host's share of `count` more rows for a step. They are drawn at random, and leave the order as it is."""
+        rng = np.random.default_rng((self.seed, step, turn))
+        return self._own(rng.choice(len(self.rows), count, replace=count > len(self.rows)).tolist())
+
+    def _own(self, batch: Sequence[Any]) -> dict[int, Any]:
         return {place: self.rows[batch[place]] for place in hosts.share([*map(self.cost, batch)])}
 
     def learning_rate(self, step: int) -> float:
@@ -65,6 +83,9 @@ class Loop:
 
     The best weights are those with the highest validation reward, the later on a tie. With no validation they are the
     last.
+
+    Attributes:
+        budget: The generated tokens that the stage may spend. The step that reaches it is the last.
     """
 
     def __init__(
@@ -74,8 +95,9 @@ class Loop:
         plan: Plan,
         validate: Callable[[LanguageModel], Metrics] | None,
         lease: Lease | None = None,
+        budget: float = math.inf,
     ) -> None:
-        self.plan = plan
+        self.plan, self.budget = plan, budget
         self._folder, self._stage, self._validate, self._lease = folder, stage, validate, lease or Lease()
         self._seconds: Metrics = {}
         self._unsaved: tuple[int, State, Metrics | None] | None = None
@@ -90,6 +112,9 @@ class Loop:
             self._owed = self._latest.notes().get("unvalidated") if done else None
             self._logging = stack.enter_context(contextlib.ExitStack())
             self._log = self._logging.enter_context(self._folder.metrics_log(self._stage, done - bool(self._owed)))
+            self._spent = hosts.from_leader(lambda: self._generated(done - bool(self._owed)), "counting the tokens")
+            self._track = stack.enter_context(tracking.tracked(self._folder, self._stage, done))
+            self._profile = stack.enter_context(contextlib.ExitStack())
             bar = tqdm(desc=self._stage, initial=done, total=self.plan.steps, mininterval=1, disable=not hosts.leads())
             self._bar = stack.enter_context(bar)
             self._stack = stack.pop_all()
@@ -117,7 +142,14 @@ class Loop:
         return state
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(self._done + 1, self.plan.steps + 1))
+        for step in range(self._done + 1, self.plan.steps + 1):
+            if self._spent >= self.budget:
+                return
+            if step in self.plan.settings.profile_steps and self._folder.writes:
+                self._profile.enter_context(speed.profiled(self._folder, self._stage, step))
+            yield step
+        if self._spent < self.budget < math.inf:
+            log.warning("%s ran out of steps with %d tokens of its budget left", self._stage, self.budget - self._spent)
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -128,22 +160,31 @@ class Loop:
     def record(self, step: int, state: State, metrics: Metrics) -> None:
         """Logs a step, and validates and saves when it is time. The checkpoint comes last, and marks it as done."""
         self._unsaved = None
+        self._profile.close()
         for guard in (self._lease, self._latest, self._best):
             guard.check()
         if metrics.get("non_finite"):
             log.warning("%s step %d: the gradient is not finite, so the weights stay as they were", self._stage, step)
-        settings, last = self.plan.settings, step == self.plan.steps
-        metrics = metrics | {"learning_rate": self.plan.learning_rate(step)}
+        self._spent += metrics.get("tokens/generated", 0)
+        settings, last = self.plan.settings, step == self.plan.steps or self._spent >= self.budget
+        metrics = metrics | {"learning_rate": self.plan.learning_rate(step)} | speed.rates(metrics | self._seconds)
         if last or (self._validate and step % settings.validate_every == 0):
             self._unsaved = (step, state, metrics | self._seconds)
             metrics |= self._keep_if_best(step, state.policy)
         save = last or step % settings.save_every == 0
         self._log(step, metrics | self._seconds, flush=save)
+        self._track(step, metrics | self._seconds)
         self._seconds, self._unsaved = {}, (step, state, None)
         self._bar.set_postfix({name: metrics[name] for name in ("loss", "reward") if name in metrics}, refresh=False)
         self._bar.update(step > self._done)
         if save:
             self._save()
+
+    def _generated(self, steps: int) -> int:
+        rows = self._folder.metrics() if self.budget < math.inf else []
+        return sum(
+            row.get("tokens/generated", 0) for row in rows if row["stage"] == self._stage and row["step"] <= steps
+        )
 
     def _keep_if_best(self, step: int, policy: LanguageModel) -> Metrics:
         with self.timed("validate"):

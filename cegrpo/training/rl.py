@@ -1,85 +1,106 @@
-"""The RL loop. With prefixes among its starts it is CE-GRPO, and without them trajectory GRPO."""
+"""The RL loop: sample and score as the method asks, weigh each token by its credit, and take a step."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from cegrpo.credit import grpo
-from cegrpo.credit.groups import Group
-from cegrpo.rollouts import Rollouts, describe
+from cegrpo import records
+from cegrpo.credit import methods, weights
+from cegrpo.credit.groups import Group, Settings
+from cegrpo.credit.selectors import Selection
+from cegrpo.rollouts import Explorer, Rollouts, describe, numbered
 from cegrpo.run_folder import RunFolder
 from cegrpo.sampling.tokens import Decoding
-from cegrpo.training.loop import Loop
+from cegrpo.training.harvest import harvest_decoding, rollout_decoding, rollout_seed
+from cegrpo.training.loop import Loop, Metrics, Plan
 from cegrpo.training.step import Objective, State, Trainer
-from flaxvlm.tokenizer import Tokenizer
+from flaxvlm.layers import fill
+from flaxvlm.model import LanguageModel
+
+# Given a step and its weights: the plan with the prefixes that are then due, and the tokens spent on them.
+Planning = Callable[[int, LanguageModel], tuple[Plan, int]]
 
 
 def train(
-    config: ConfigDict, folder: RunFolder, loop: Loop, trainer: Trainer, rollouts: Rollouts, state: State
+    config: ConfigDict,
+    folder: RunFolder,
+    loop: Loop,
+    trainer: Trainer,
+    rollouts: Rollouts,
+    state: State,
+    plan_at: Planning,
+    reference: LanguageModel | None = None,
 ) -> None:
-    rl, decoding = config.rl, rollout_decoding(config)
-    objective = Objective(rl.temperature, (rl.clip_low, rl.clip_high))
+    """`reference` is the trained part of the policy that the KL term stays near."""
+    rl, pieces = config.rl, rollouts.tokenizer.pieces
+    reference = reference and fill(reference, state.policy)
     for step in loop:
-        starts, seed = loop.plan.share(step), (config.seed, step)
-        with loop.timed("sample"):
-            sampled = rollouts.sample(state.policy, starts, rl.group_size, decoding, seed)
-        with loop.timed("score"):
-            groups = rollouts.score(sampled)
-        if rl.shuffle_rewards:
-            groups = _shuffle_rewards(groups, np.random.default_rng(seed))
+        with loop.timed("prepare"):
+            plan, harvested = plan_at(step, state.policy)
+        groups, metrics = _credited(config, rollouts, state.policy, plan, step)
+        rollouts.prompter.read_ahead([start.problem for start in plan.share(step + 1).values()])
         with loop.timed("update"):
-            trees = grpo.trees(groups, rl.tie_tolerance)
-            state, metrics = trainer.step(state, trees, objective, loop.plan.learning_rate(step), rl.updates_per_batch)
+            trees = weights.trees(groups, rl.normalizer, config.response.max_tokens, kl=bool(rl.kl))
+            rate = plan.learning_rate(step)
+            state, update = trainer.step(state, trees, objective(rl), rate, rl.updates_per_batch, reference)
 
-        folder.save_trees(step, _readable(groups, rollouts.tokenizer, rl.tie_tolerance, rl.saved_trees))
-        metrics |= describe(groups) | tied_shares(groups, rl.tie_tolerance) | {"skipped": rl.batch_size - len(groups)}
-        loop.record(step, state, metrics)
-
-
-def rollout_decoding(config: ConfigDict) -> Decoding:
-    """RL's own settings, which harvest shares. A checkpoint's generation config has no say in them."""
-    return Decoding(config.response.max_tokens, config.rl.temperature, config.rl.top_k, config.rl.top_p)
+        records.save(folder, step, groups, pieces, rollouts.task.spans, rl.saved_trees)
+        metrics["tokens/generated"] += harvested
+        loop.record(step, state, update | metrics)
 
 
-def tied_shares(groups: Sequence[Group], tolerance: float) -> dict[str, float]:
+def _credited(
+    config: ConfigDict, rollouts: Rollouts, policy: LanguageModel, plan: Plan, step: int
+) -> tuple[list[Group], Metrics]:
+    """The groups to train on. The explorer, with its copy of the weights and its caches, is gone before the update."""
+    rl = config.rl
+    explore = Explorer(rollouts, policy, decoding(config), (rollout_seed(config), step), rl.shuffle_rewards)
+    credit = functools.partial(methods.credit(rl), explore, settings=_settings(config, rollouts.task.kinds))
+
+    def more(turn: int, count: int) -> list[Group]:
+        return credit(numbered(plan.spares(step, turn, methods.prompts(rl, count))))
+
+    groups = methods.resampled(credit(numbered(plan.share(step))), more, rl.resample_rounds)
+    return groups, _account(explore, groups) | {"skipped": plan.size - len(explore.sampled[0])}
+
+
+def decoding(config: ConfigDict) -> Decoding:
+    """Online, the selector reads each step's entropies."""
+    return harvest_decoding(config) if methods.is_online(config.rl) else rollout_decoding(config)
+
+
+def objective(rl: ConfigDict) -> Objective:
+    return Objective(rl.temperature, (rl.clip_low, rl.clip_high), kl=rl.kl, correction_cap=rl.correction_cap)
+
+
+def _settings(config: ConfigDict, kinds: tuple[str, ...]) -> Settings:
+    rl, harvest = config.rl, config.harvest
+    return Settings(
+        group_size=rl.group_size,
+        samples=methods.fork_samples(rl),
+        tie_tolerance=rl.tie_tolerance,
+        divide_by_std=rl.divide_by_std,
+        forks_per_prompt=rl.batch_size / methods.prompts(rl, rl.batch_size) - 1,
+        selector=harvest.selector,
+        selection=Selection(harvest.margin, harvest.explore, kinds),
+        longest_prefix=harvest.max_prefix_share * config.response.max_tokens,
+    )
+
+
+def _account(explore: Explorer, groups: Sequence[Group]) -> Metrics:
+    """Rewards are those of the step's own prompts, without forks or replacements. Tokens are all that were sampled."""
     ties: dict[str, list[bool]] = {}
     for group in groups:
         for name in ("tied", f"tied/{group.start.kind}"):
-            ties.setdefault(name, []).append(not grpo.advantages(group.rewards, tolerance).any())
-    return {name: float(np.mean(tied)) for name, tied in ties.items()}
-
-
-def _shuffle_rewards(groups: Sequence[Group], rng: np.random.Generator) -> list[Group]:
-    """A control: the same advantages, given to the wrong branches."""
-    return [dataclasses.replace(group, rewards=rng.permutation(group.rewards).tolist()) for group in groups]
-
-
-def _readable(groups: Sequence[Group], tokenizer: Tokenizer, tolerance: float, count: int) -> list[dict[str, Any]]:
-    """The `count` groups whose rewards differ most, with text as lists of lines."""
-    return [
-        {
-            "problem": group.start.problem.id,
-            "question": group.start.problem.question,
-            "reference": group.start.problem.answer,
-            "prefix": tokenizer.decode(group.start.prefix).splitlines(),
-            "branches": [
-                {
-                    "text": tokenizer.decode(completion.ids).splitlines(),
-                    "reward": reward,
-                    "advantage": advantage,
-                    "score": dataclasses.asdict(score),
-                }
-                for completion, score, reward, advantage in zip(
-                    group.completions,
-                    group.scores,
-                    group.rewards,
-                    grpo.advantages(group.rewards, tolerance),
-                    strict=True,
-                )
-            ],
-        }
-        for group in sorted(groups, key=lambda group: -np.ptp(group.rewards))[:count]
-    ]
+            ties.setdefault(name, []).append(group.tied)
+    tokens = sum(len(c.ids) for group in itertools.chain(*explore.sampled) for c in group.completions)
+    return {
+        **describe(explore.sampled[0]),
+        "tokens/generated": tokens,
+        **{name: float(np.mean(tied)) for name, tied in ties.items()},
+        **{f"seconds/{phase}": seconds for phase, seconds in explore.seconds.items()},
+        "speed/sample_tokens_per_second": tokens / explore.seconds["sample"],
+    }

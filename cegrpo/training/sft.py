@@ -19,9 +19,10 @@ def train(loop: Loop, trainer: Trainer, prompter: Prompter, state: State) -> Non
         problems = list(loop.plan.share(step).values())
         with loop.timed("prepare"):
             batch, count = trees(prompter, problems, max_length)
+        prompter.read_ahead(list(loop.plan.share(step + 1).values()))
         with loop.timed("update"):
             state, metrics = trainer.step(state, batch, Objective(), loop.plan.learning_rate(step))
-        loop.record(step, state, metrics | {"skipped": loop.plan.settings.batch_size - count})
+        loop.record(step, state, metrics | {"skipped": loop.plan.size - count})
 
 
 def trees(prompter: Prompter, problems: Sequence[Problem], max_length: int) -> tuple[list[Tree], int]:

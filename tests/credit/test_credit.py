@@ -4,18 +4,12 @@ import numpy as np
 import pytest
 
 from cegrpo.credit import grpo, prefixes, selectors
-from cegrpo.credit.groups import Group
 from cegrpo.credit.prefixes import Prefix, Response
 from cegrpo.credit.selectors import SELECTORS, Selection
 from cegrpo.data.problem import DataError, Problem
 from cegrpo.protocol.spans import Span
-from cegrpo.sampling.requests import Completion
 
 KINDS = ["auxiliary", "think", "reference", "think", "coordinate"]
-
-
-def group(rewards, lengths):
-    return Group(None, [Completion(None, np.zeros(n, int), None, None, False) for n in lengths], [], [], rewards)
 
 
 def select(name, scores, kinds=KINDS, explore=0.0, seed=0):
@@ -36,12 +30,6 @@ def test_the_tolerance_is_the_floor_on_what_counts():
     assert not grpo.advantages([1.3, 1.3, 1.3, 1.299], 0.01).any()
 
 
-def test_weights_are_per_group_and_tied_groups_count_in_the_mean():
-    trees = grpo.trees([group([1, 0], [5, 500]), group([1, 1], [9, 9]), group([10, 12], [1, 3])], 1e-6)
-    weights = [[branch.weight for branch in tree.branches] for tree in trees]
-    np.testing.assert_allclose(weights, [[1 / 505 / 3, -1 / 505 / 3], [-1 / 4 / 3, 1 / 4 / 3]], 1e-5)
-
-
 def test_entropies_are_standardized_within_their_kind_over_the_batch():
     kinds = [["think", "reference", "auxiliary"], ["reference", "think"]]
     first, second = selectors.z_scores(kinds, [[5.0, 0.1, 9.0], [0.1, 7.0]])
@@ -53,6 +41,13 @@ def test_the_papers_selector_prefers_the_first_think_up_to_a_margin():
     assert select("paper", [0, 0.5, 3, 1.5, 2]) == [1, 2]
     assert select("paper", [0, 0.5, 1, 1.6, 2]) == [3, 4]
     assert select("paper", [0, 1], ["reference", "auxiliary"]) == [1]
+
+
+def test_another_tasks_first_tag_plays_the_think():
+    selection, rng = Selection(explore=0, kinds=("step", "check")), np.random.default_rng(0)
+    assert SELECTORS["paper"](["check", "step", "step"], np.zeros(3), rng, selection) == [1, 0]
+    assert SELECTORS["paper"](["step", "step"], np.array([0, 2]), rng, selection) == [1]
+    assert SELECTORS["structure"](["check", "check", "step"], np.zeros(3), rng, selection) == [2, 0]
 
 
 def test_exploration_replaces_one_candidate_at_the_stated_rate():

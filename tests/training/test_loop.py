@@ -22,7 +22,7 @@ def plan(**settings):
     return Plan.of(range(9), config, seed=0)
 
 
-def count_up(folder, schedule, rewards, crash_after=None, sigterm_in=None):
+def count_up(folder, schedule, rewards, crash_after=None, sigterm_in=None, budget=np.inf):
     """A stage whose one weight is the number of steps taken. Returns the steps that this call took."""
     state, taken = State({"w": jnp.zeros(())}, optax.ScaleByAdamState(jnp.zeros(()), {}, {})), []
 
@@ -30,14 +30,14 @@ def count_up(folder, schedule, rewards, crash_after=None, sigterm_in=None):
         hosts.stop_if_asked()
         return {"reward": rewards[int(policy["w"])]}
 
-    with Loop(folder, "sft", schedule, rewards and validate) as loop:
+    with Loop(folder, "sft", schedule, rewards and validate, budget=budget) as loop:
         state = loop.resume(state)
         for step in loop:
             hosts.stop_if_asked()
             if step == sigterm_in:
                 signal.raise_signal(signal.SIGTERM)
             state = state._replace(policy={"w": state.policy["w"] + 1})
-            loop.record(step, state, {"loss": float(state.policy["w"])})
+            loop.record(step, state, {"loss": float(state.policy["w"]), "tokens/generated": 10})
             taken.append(step)
             if step == crash_after:
                 break
@@ -101,6 +101,36 @@ def test_sigterm_saves_the_last_step_and_a_validation_that_it_cut_short_is_made_
     expected = [(step, step, rewards.get(step)) for step in range(1, 7)]
     assert [(row["step"], row["loss"], row.get("validation/reward")) for row in folder.metrics()] == expected
     assert best(folder) == 4
+
+
+@pytest.mark.parametrize(("during", "remaining"), [(3, [4, 5]), (4, [5]), (5, [])])
+def test_the_step_that_reaches_the_budget_is_the_last_however_the_stage_was_stopped(tmp_path, during, remaining):
+    folder, schedule = RunFolder(tmp_path), plan(steps=99, save_every=100, validate_every=2)
+    rewards = {2: 0.1, 4: 0.2, 5: 0.9, 6: 0.0}
+    with pytest.raises(hosts.Stopped), hosts.stoppable():
+        count_up(folder, schedule, rewards, sigterm_in=during, budget=45)
+    assert count_up(folder, schedule, rewards, budget=45) == remaining
+    assert count_up(folder, schedule, rewards, budget=45) == []
+    assert best(folder) == 5
+    assert count_up(folder, schedule, rewards, budget=60) == [6]
+
+
+def test_steps_that_end_before_the_budget_are_warned_of(tmp_path, caplog):
+    assert count_up(RunFolder(tmp_path), plan(steps=2), None, budget=45) == [1, 2]
+    assert "25 tokens of its budget left" in caplog.text
+
+
+def test_only_the_chosen_steps_are_profiled(tmp_path):
+    count_up(RunFolder(tmp_path), plan(steps=3, profile_steps=(2,)), None)
+    (trace,) = tmp_path.glob("tensorboard/sft/plugins/profile/*/*.xplane.pb")
+    assert trace.parent.name == "step_000002"
+
+
+def test_spare_rows_differ_by_step_and_turn_and_repeat_on_resuming():
+    draws = [list(plan().spares(*when, 6).values()) for when in [(1, 1), (1, 2), (2, 1), (1, 1)]]
+    assert len({*map(tuple, draws)}) == 3
+    assert draws[0] == draws[3]
+    assert len(set(draws[0])) == 6
 
 
 def test_without_validation_the_last_weights_are_the_best(tmp_path):

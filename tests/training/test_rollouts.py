@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import re
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,7 @@ from cegrpo.protocol.spans import event_spans
 from cegrpo.reward import custom
 from cegrpo.reward.sandbox import Sandbox
 from cegrpo.reward.score import Scorer
-from cegrpo.rollouts import Rollouts
+from cegrpo.rollouts import Explorer, Rollouts, numbered
 from cegrpo.sampling.requests import Completion
 from cegrpo.sampling.sampler import Capacity
 from cegrpo.sampling.tokens import Decoding
@@ -36,7 +37,7 @@ def picture(width, height, shade=0):
 
 
 PROBLEM = Problem("p", picture(160, 64), "Find x.", examples.ANSWER, trace=examples.TRACE, metadata={"bonus": 2})
-TWICE = {0: Start(PROBLEM), 1: Start(PROBLEM)}
+TWICE = numbered({0: Start(PROBLEM), 1: Start(PROBLEM)})
 
 
 def prompter(world, processor=None, **limits):
@@ -53,8 +54,17 @@ def rewards_when_forked(rollouts, trace, answer):
     """The reward of a trace with no prefix, and then with a prefix up to each of its events."""
     ids, problem = rollouts.tokenizer.encode_response(trace), dataclasses.replace(PROBLEM, answer=answer)
     cuts = [0, *(span.start for span in event_spans(rollouts.tokenizer.pieces(ids)))]
-    sampled = {at: (Start(problem, tuple(ids[:at])), [Completion(None, ids[at:], None, None, False)]) for at in cuts}
-    groups = rollouts.score(sampled)
+
+    def go_on_as_the_trace_does(requests, decoding, progress, on_end):
+        completions = [Completion(r.trunk, ids[r.seed[0] :], None, None, False) for r in requests]
+        for request, completion in zip(requests, completions, strict=True):
+            on_end(request, 0, completion)
+        return [[completion] for completion in completions]
+
+    with mock.patch("cegrpo.rollouts.Sampler") as sampler:
+        sampler.return_value.sample = go_on_as_the_trace_does
+        starts = numbered({at: Start(problem, tuple(ids[:at])) for at in cuts})
+        groups = Explorer(rollouts, None, Decoding(len(ids)))(starts, 1)
     assert all(group.responses == [trace] for group in groups)
     return [group.rewards[0] for group in groups]
 
@@ -73,23 +83,50 @@ def test_so_does_the_methods_example_under_qwens_tokenizer(world, rollouts, shar
 
 
 def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world, rollouts):
-    decoding = Decoding(40)
-    ((_, (whole,)),) = rollouts.sample(world.policy, {0: Start(PROBLEM)}, 1, decoding).values()
-    ((_, (rest,)),) = rollouts.sample(world.policy, {0: Start(PROBLEM, tuple(whole.ids[:12]))}, 1, decoding).values()
+    explore = Explorer(rollouts, world.policy, Decoding(40))
+    (whole,) = explore([Start(PROBLEM)], 1)[0].completions
+    (rest,) = explore([Start(PROBLEM, tuple(whole.ids[:12]))], 1)[0].completions
     assert rest.trunk.ids.tolist() == [*whole.trunk.ids, *whole.ids[:12]]
     assert rest.ids.tolist() == whole.ids[12:].tolist()
     assert rest.truncated
 
 
 def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, rollouts):
-    first, second = rollouts.sample(world.policy, TWICE, 2, Decoding(40, 0.7), seed=(0, 1)).values()
-    assert len({tuple(completion.ids) for completion in first[1] + second[1]}) == 4
+    first, second = Explorer(rollouts, world.policy, Decoding(40, 0.7), seed=(0, 1))(TWICE, 2)
+    assert len({tuple(completion.ids) for completion in first.completions + second.completions}) == 4
+
+
+def test_online_forks_need_no_prefill_and_give_the_tokens_of_a_cold_cache(world, rollouts):
+    def forked(keep):
+        explore = Explorer(rollouts, world.policy, Decoding(40, 0.7), seed=(0, 1))
+        groups = explore(TWICE, 2, keep)
+        starts = [g.fork(b, len(g.completions[b].ids) * (b + 1) // 3) for g in groups for b in range(2)]
+        starts = starts if keep else [dataclasses.replace(start, parent=None) for start in starts]
+        before = explore._sampler.prefilled_tokens
+        forks = explore(starts, 2)
+        assert (explore._sampler.prefilled_tokens == before) == keep
+        assert [group.responses for group in explore(starts, 2)] != [group.responses for group in forks]
+        return [completion for group in forks for completion in group.completions]
+
+    for live, cold in zip(forked(keep=True), forked(keep=False), strict=True):
+        assert (live.trunk.ids.tolist(), live.ids.tolist()) == (cold.trunk.ids.tolist(), cold.ids.tolist())
+        np.testing.assert_allclose(live.logprobs, cold.logprobs, atol=1e-4)
+
+
+def test_a_prompt_read_ahead_is_the_same_and_so_is_the_reason_to_skip_one(world):
+    problems = [PROBLEM, dataclasses.replace(PROBLEM, image=b"no image")]
+    (trunk, skipped), ahead = prompter(world).trunks(problems), prompter(world)
+    ahead.read_ahead(problems)
+    ahead._prompt = None  # From here on, only what was read ahead can serve.
+    early, early_skipped = ahead.trunks(problems)
+    np.testing.assert_array_equal(early.features, trunk.features)
+    assert (early.ids.tolist(), early_skipped) == (trunk.ids.tolist(), skipped)
 
 
 def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, rollouts):
-    settings = (2, Decoding(40, 0.7), (0, 1))
-    surveyed = rollouts.survey(world.policy, list(TWICE.values()), *settings)
-    scored = rollouts.score(rollouts.sample(world.policy, TWICE, *settings))
+    settings = (Decoding(40, 0.7), (0, 1))
+    surveyed = rollouts.survey(world.policy, TWICE, 2, *settings)
+    scored = Explorer(rollouts, world.policy, *settings)(TWICE, 2)
     assert [group.responses for group in surveyed] == [group.responses for group in scored]
     assert surveyed[0].completions[0].trunk.features.nbytes == 0 < scored[0].completions[0].trunk.features.nbytes
 

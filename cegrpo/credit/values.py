@@ -1,0 +1,41 @@
+"""Monte Carlo values at a response's events, for VinePPO and GPO."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from cegrpo.credit.groups import Explorer, Group, Settings, Start
+
+
+class Steps(NamedTuple):
+    """A response's steps: the first runs up to its first event, and each event begins another.
+
+    Attributes:
+        starts: The first token of each.
+        changes: The value after each, less the value before.
+    """
+
+    starts: list[int]
+    changes: Float[np.ndarray, " steps"]
+
+
+def steps(explore: Explorer, groups: Sequence[Group], settings: Settings) -> list[list[Steps]]:
+    """For each branch of each group. A value is the mean reward of fresh completions; at the end it is the reward."""
+    forks = [[_forks(explore, group, branch) for branch in range(len(group.completions))] for group in groups]
+    distinct = {fork.place: fork for group in forks for branch in group for fork in branch}
+    values = {probe.start.place: np.mean(probe.rewards) for probe in explore([*distinct.values()], settings.samples)}
+
+    def measured(forks: list[Start], reward: float) -> Steps:
+        changes = np.diff([*(values[fork.place] for fork in forks), reward])
+        changes[np.abs(changes) <= settings.tie_tolerance] = 0
+        return Steps([len(fork.prefix) for fork in forks], changes)
+
+    return [list(map(measured, own, group.rewards)) for own, group in zip(forks, groups, strict=True)]
+
+
+def _forks(explore: Explorer, group: Group, branch: int) -> list[Start]:
+    """The first is the prompt itself, whose value a group's branches share."""
+    starts = sorted({span.start for span in explore.events(group.completions[branch])} - {0})
+    return [group.fork(0, 0), *(group.fork(branch, at) for at in starts)]

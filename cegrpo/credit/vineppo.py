@@ -1,0 +1,22 @@
+"""VinePPO (arXiv 2410.01679): a step's advantage is the change in value across it. Only the response is trained."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from cegrpo.credit import values
+from cegrpo.credit.groups import Explorer, Group, Settings, Start
+
+
+def credit(explore: Explorer, starts: Sequence[Start], settings: Settings) -> list[Group]:
+    groups = explore(starts, settings.group_size, keep=True)
+    return list(map(_by_token, groups, values.steps(explore, groups, settings)))
+
+
+def _by_token(group: Group, branches: Sequence[values.Steps]) -> Group:
+    credit = [
+        np.repeat(steps.changes, np.diff([*steps.starts, len(completion.ids)]))
+        for completion, steps in zip(group.completions, branches, strict=True)
+    ]
+    return dataclasses.replace(group, credit=credit)

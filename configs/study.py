@@ -1,0 +1,27 @@
+"""The playground study: five methods from the quickstart's SFT model, on one budget of generated tokens."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import cegrpo
+
+METHODS: list[dict[str, Any]] = [
+    {"rl.prefix_share": 0.0},
+    {"rl.prefix_share": 0.0, "rl.group_size": 8, "rl.batch_size": 16},
+    {"rl.prefixes": "frozen"},
+    {"rl.prefixes": "online"},
+    {"harvest.selector": "random"},
+]
+
+
+def get_config() -> ConfigDict:
+    config = cegrpo.load_config("quickstart")
+    config.rl.update(steps=1000, max_tokens=400_000, validate_every=5, save_every=50)
+    config.eval.blank_control = False
+    return config
+
+
+def sweep() -> list[dict[str, Any]]:
+    """Every method samples 128 responses a step."""
+    return [method | {"rl.seed": seed} for seed in range(3) for method in METHODS]

@@ -1,0 +1,175 @@
+"""Each method's advantages and weights, worked by hand on scripted samples."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from cegrpo.config.defaults import defaults
+from cegrpo.credit import gpo, grpo, grpo_ma, methods, online, vineppo, weights
+from cegrpo.credit.groups import Group, Settings, Start
+from cegrpo.credit.selectors import Selection
+from cegrpo.data.problem import Problem
+from cegrpo.protocol.spans import Span
+from cegrpo.sampling.requests import Completion
+
+EVENTS = [Span("reference", 2, 4), Span("think", 4, 7)]  # Of a response of 8 tokens. Any other is invalid.
+PAIRS = Settings(group_size=2, samples=2, selection=Selection(explore=0))
+
+
+def prompts(count):
+    return [Start(Problem(str(place), None, "q", "1"), place=(place,)) for place in range(count)]
+
+
+def completion(length, first=0):
+    return Completion("trunk", np.arange(first, first + length), -np.ones(length), np.zeros(length), False)
+
+
+def group(rewards, lengths, settings=PAIRS, start=None):
+    made = Group(start or prompts(1)[0], [*map(completion, lengths)], [], [], rewards)
+    return grpo.compared(made, settings)
+
+
+class Script:
+    """An explorer whose calls give these rewards, by place. A response that earns -1 is invalid, and has 3 tokens."""
+
+    def __init__(self, *calls):
+        self.calls, self.kept, self.rng = list(calls), [], np.random.default_rng(0)
+
+    def __call__(self, starts, branches, keep=False):
+        rewards = self.calls.pop(0)
+        assert sorted(start.place for start in starts) == sorted(rewards)
+        assert all(len(group) == branches for group in rewards.values())
+        self.kept.append(keep)
+        return [self._group(start, rewards[start.place]) for start in sorted(starts, key=lambda start: start.place)]
+
+    def _group(self, start, rewards):
+        lengths = [3 if reward == -1 else 8 - len(start.prefix) for reward in rewards]
+        return Group(start, [completion(n, 10 * i) for i, n in enumerate(lengths)], [], [], rewards)
+
+    def events(self, completion):
+        return EVENTS if len(completion.ids) == 8 else []
+
+
+def outline(branches):
+    """Each link as its length, its weight, and what hangs from it."""
+    return [(len(b.ids), pytest.approx(b.weight, rel=1e-4), *outline(b.branches)) for b in branches]
+
+
+def test_vineppo_credits_each_step_with_the_change_in_value_across_it():
+    values = {(0, 0, 0): [1, 0], (0, 0, 2): [0, 1], (0, 0, 4): [1, 0.5]}
+    (trained,) = vineppo.credit(script := Script({(0,): [1, -1]}, values), prompts(1), PAIRS)
+    assert trained.credit[0].tolist() == [0, 0, 0.25, 0.25, 0.25, 0.25, 0.25, 0.25]
+    assert trained.credit[1].tolist() == [-1.5] * 3
+    assert script.kept == [True, False]
+    (tree,) = weights.trees([trained])
+    assert outline(tree.branches) == [(2, 0, (6, 0.25 / 11)), (3, -1.5 / 11)]
+
+
+def test_vineppo_blames_only_the_step_where_the_value_fell():
+    values = {(0, 0, 0): [1, 1], (0, 0, 2): [1, 1], (0, 0, 4): [0.1 + 0.2, 0.3]}
+    (trained,) = vineppo.credit(Script({(0,): [0.3]}, values), prompts(1), Settings(group_size=1, samples=2))
+    np.testing.assert_allclose(trained.credit[0], [0, 0, -0.7, -0.7, 0, 0, 0, 0])
+    assert outline(weights.trees([trained])[0].branches) == [(2, 0, (2, -0.7 / 8))]
+
+
+def test_gpo_trains_new_responses_from_before_the_step_whose_value_changes_most():
+    drafts = {(0,): [0], (1,): [-1]}
+    values = {(0, 0, 0): [1, 0], (0, 0, 2): [1, 1], (0, 0, 4): [0, 0.5], (1, 0, 0): [1, 1]}  # +0.5, -0.75, -0.25.
+    groups = gpo.credit(Script(drafts, values, {(0, 0, 2): [1, 0], (1, 0, 0): [0, 1]}), prompts(2), PAIRS)
+    assert [group.start.prefix for group in groups] == [(0, 1), ()]
+    np.testing.assert_allclose([group.advantages for group in groups], [[1, -1], [-1, 1]], 1e-5)
+    first, second = (outline(tree.branches) for tree in weights.trees(groups))
+    assert (first, second) == ([(6, 1 / 24), (6, -1 / 24)], [(8, -1 / 32), (8, 1 / 32)])
+
+
+def test_grpo_ma_compares_thoughts_by_their_mean_and_answers_with_all_others():
+    script = Script({(0,): [0, 1]}, {(0, 0, 7): [1, 1], (0, 1, 7): [1, 0]})
+    thoughts, first, second = groups = grpo_ma.credit(script, prompts(1), PAIRS)
+    high, low = 3**-0.5, -(3**0.5)
+    np.testing.assert_allclose(thoughts.credit, [[1] * 7, [-1] * 7], 1e-5)  # Not by their own answers' 0 and 1.
+    np.testing.assert_allclose([first.advantages, second.advantages], [[high, high], [high, low]], 1e-5)
+    (tree,) = weights.trees(groups)  # Half the weight is on 14 tokens of thought, and half on 4 of answers.
+    assert outline(tree.branches) == [
+        (7, 1 / 28, (1, high / 8), (1, high / 8)),
+        (7, -1 / 28, (1, high / 8), (1, low / 8)),
+    ]
+
+
+def test_grpo_ma_takes_an_invalid_response_whole_at_its_own_reward():
+    thoughts, answers = grpo_ma.credit(Script({(0,): [-1, 0]}, {(0, 1, 7): [0, 0]}), prompts(1), PAIRS)
+    assert [credit.round(4).tolist() for credit in thoughts.credit] == [[-1] * 3, [1] * 7]
+    assert answers.tied
+
+
+def test_online_forks_give_each_prompt_a_turn_and_hang_in_their_parents_trees():
+    script = Script({(0,): [1, 0], (1,): [0, 0]}, {(0, 0, 4): [0, 1], (1, 0, 4): [1, 0]})
+    groups = online.credit(script, prompts(2), PAIRS)
+    assert [group.start.kind for group in groups] == ["ordinary", "ordinary", "prefix", "prefix"]
+    mixed, tied = (outline(tree.branches) for tree in weights.trees(groups))
+    assert mixed == [(4, 1 / 64, (4, 1 / 64), (4, -1 / 32), (4, 1 / 32)), (8, -1 / 64)]
+    assert tied == [(4, 0, (4, 1 / 32), (4, -1 / 32))]
+
+
+def test_online_forks_only_valid_responses_and_short_prefixes():
+    assert len(online.credit(Script({(0,): [-1, 0], (1,): [-1, -1]}, {(0, 1, 4): [0, 1]}), prompts(2), PAIRS)) == 3
+    short = dataclasses.replace(PAIRS, longest_prefix=3)
+    assert len(online.credit(Script({(0,): [1, 0]}, {}), prompts(1), short)) == 1
+
+
+GROUPS = [([1, 0], [5, 500]), ([1, 1], [9, 9]), ([10, 14], [1, 3])]
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "by_std", "first", "last"),
+    [
+        ("group", True, 1 / 505 / 3, 1 / 4 / 3),
+        ("batch", True, 1 / 527, 1 / 527),
+        ("constant", False, 0.5 / 6000, 2 / 6000),
+    ],
+)
+def test_the_papers_mean_dapos_and_dr_grpos_all_count_tied_groups(normalizer, by_std, first, last):
+    groups = [group(*each, Settings(divide_by_std=by_std)) for each in GROUPS]
+    trees = weights.trees(groups, normalizer, max_tokens=1000)
+    assert [outline(tree.branches) for tree in trees] == [[(5, first), (500, -first)], [(1, -last), (3, last)]]
+
+
+def test_the_kl_term_covers_tied_groups_too():
+    trees = weights.trees([group(*each) for each in GROUPS], kl=True)
+    np.testing.assert_allclose([tree.branches[1].kl_weight for tree in trees], [1 / 505 / 3, 1 / 18 / 3, 1 / 4 / 3])
+    assert outline(trees[1].branches) == [(9, 0), (9, 0)]
+
+
+@pytest.mark.parametrize(("rounds", "asked", "tokens"), [(0, [], 6), (1, [(1, 2)], 4), (5, [(1, 2), (2, 1)], 6)])
+def test_resampling_replaces_tied_groups_which_then_do_not_count(rounds, asked, tokens):
+    calls, spares = [], iter([[0, 0], [0, 1], [0, 1]])
+
+    def more(turn, count):
+        calls.append((turn, count))
+        return [group(next(spares), [1, 1]) for _ in range(count)]
+
+    groups = methods.resampled([group(rewards, [1, 1]) for rewards in ([0, 1], [1, 1], [0, 0])], more, rounds)
+    assert calls == asked
+    for normalizer in ("group", "batch"):
+        assert outline(weights.trees(groups, normalizer)[0].branches) == [(1, -1 / tokens), (1, 1 / tokens)]
+
+
+def test_a_batch_that_stays_tied_gives_no_trees():
+    groups = methods.resampled([group([1, 1], [1, 1])], lambda turn, count: [group([0, 0], [1, 1])], rounds=2)
+    assert [weights.trees(groups, normalizer, 9) for normalizer in weights.NORMALIZERS] == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"prefixes": "online"}, {"method": "vineppo"}, {"method": "gpo"}, {"method": "grpo_ma"}]
+)
+def test_fit_is_told_of_each_call_that_a_method_makes(changes):
+    rl, calls = defaults().rl, set()
+    rl.update(changes, group_size=3)
+
+    class Recorder(Script):
+        def __call__(self, starts, branches, keep=False):
+            calls.add((branches, starts[0].parent is not None, keep))
+            return [self._group(start, [0] * branches) for start in starts]
+
+    methods.credit(rl)(Recorder(), prompts(1), Settings(group_size=3, samples=methods.fork_samples(rl)))
+    assert calls == {sampling[1:] for sampling in methods.samplings(rl)}
