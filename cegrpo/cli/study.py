@@ -42,19 +42,20 @@ def _selectors(run: "Run", stage: str | None, count: int) -> dict[str, Any]:
     from cegrpo.credit.selectors import Selection
     from cegrpo.playground.oracle import first_fault
     from cegrpo.studies import forks
-    from cegrpo.training.harvest import harvest_decoding
+    from cegrpo.training.harvest import harvest_decoding, rollout_seed
 
     config, model, pool = run.config, run.responder(stage), run.problems("rl")
     rollouts, decoding, branches = model.rollouts, harvest_decoding(config), config.rl.group_size
-    problems = [pool[index] for index in np.random.default_rng(config.seed).permutation(len(pool))[:count]]
+    seed = rollout_seed(config)
+    problems = [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
     traces = forks.resample(
         # The harvest's seeds go on with 0 and RL's with its steps, which never come to 2**31.
-        lambda starts, each, part: rollouts.survey(model.policy, starts, each, decoding, (config.seed, 2**31 + part)),
+        lambda starts, each, part: rollouts.survey(model.policy, starts, each, decoding, (seed, 2**31 + part)),
         lambda ids: rollouts.task.spans(rollouts.tokenizer.pieces(ids)),
         problems,
         branches,
-        Selection(config.harvest.margin, config.harvest.explore),
-        config.seed,
+        Selection(config.harvest.margin, config.harvest.explore, rollouts.task.kinds),
+        seed,
     )
     known = (config.data.rl or config.data.sft).startswith("playground:") and not (config.task or config.data.prepared)
     settings = {"stage": model.stage, "step": model.step, "problems": len(problems), "branches": branches}

@@ -97,7 +97,7 @@ def _validated(runs: Sequence[Result]) -> float | None:
 def _method(arm: Arm) -> str:
     if arm.settings["rl.steps"] == 0:
         return "base" if arm.settings["sft.steps"] == 0 else "SFT"
-    method = arm.settings.get("rl.method", "grpo")
+    method = arm.settings["rl.method"]
     return "CE-GRPO" if method == "grpo" and arm.settings["rl.prefix_share"] else _METHODS.get(method, method)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from cegrpo.evaluation.comparison import compare
 from cegrpo.evaluation.store import Store
 from cegrpo.studies import estimates
-from cegrpo.studies.results import count_events
+from cegrpo.tasks import GEOMETRY
 
 CHANGES = {"margin": "second - first", "first_gain": "first - SFT", "second_gain": "second - SFT"}
 
@@ -19,7 +19,7 @@ def against_events(sft: Store, first: Store, second: Store) -> dict[str, Any]:
     for name in changes["margin"]:
         if not all(name in own for own in changes.values()):
             continue
-        counts = [count_events(response.text) for row in sft.rows(name) or () for response in row.responses]
+        counts = [len(GEOMETRY.events(response.text)) for row in sft.rows(name) or () for response in row.responses]
         if any(counts):
             differences = {change: own[name]["difference"] for change, own in changes.items()}
             points[name] = {"events": statistics.fmean(filter(None, counts)), **differences}

@@ -57,10 +57,15 @@ def resample(
     """Samples a trace of each problem, and forks the valid ones once at each event that any selector names."""
     by_id = {problem.id: problem for problem in problems}  # A group's own has lost its image.
     log.info("Sampling %d traces", len(problems))
-    traces = [g for g in survey([*map(Start, problems)], 1, 0) if g.scores[0].valid and not g.completions[0].truncated]
+    traces, spans = [], []
+    for trace in survey([*map(Start, problems)], 1, 0):
+        # As in training, an event at the very start is no candidate: a fork there would be an ordinary prompt.
+        own = [span for span in spans_of(trace.completions[0].ids) if span.start]
+        if own and trace.scores[0].valid and not trace.completions[0].truncated:
+            traces.append(trace)
+            spans.append(own)
     if not traces:
-        raise DataError(f"None of the {len(problems)} responses is valid, so there is no event to fork at")
-    spans = [spans_of(trace.completions[0].ids) for trace in traces]
+        raise DataError(f"None of the {len(problems)} responses is valid, with an event to fork at")
     kinds = [[span.kind for span in own] for own in spans]
     entropies = [
         [trace.completions[0].entropies[span.start : span.end].mean(dtype=float) for span in own]

@@ -15,8 +15,9 @@ from jaxtyping import Float
 from cegrpo import paths
 from cegrpo.config.checks import resting_on
 from cegrpo.config.loading import from_dict
-from cegrpo.protocol.trace import ProtocolError, parse
+from cegrpo.credit.methods import needs_pool
 from cegrpo.run_folder import RunFolder
+from cegrpo.tasks import GEOMETRY
 
 AXES = ("tokens", "steps", "seconds")
 Place = str | os.PathLike[str]
@@ -30,7 +31,12 @@ class Answer:
 
     correct: bool
     events: int
-    tags: Mapping[str, Any]
+    tags: Mapping[str, str | float]
+
+    def __post_init__(self) -> None:
+        scalar = all(isinstance(value, str | int | float) for value in self.tags.values())
+        if self.correct not in (True, False) or self.events not in range(2**16) or not scalar:
+            raise TypeError(f"a test's row needs a truth value, a count and plain tags, and has {vars(self)!r:.200}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,14 +89,6 @@ def read(folder: RunFolder) -> Result | None:
         raise ValueError(f"The files of {folder.path} are damaged: {type(error).__name__}: {error}") from error
 
 
-def count_events(response: str | None) -> int:
-    """Of a Code-CoT response, and 0 if it is invalid."""
-    try:
-        return len(parse(response or "").events)
-    except ProtocolError:
-        return 0
-
-
 def _read(folder: RunFolder) -> Result | None:
     try:
         config = from_dict(folder.read_json("config.json"))
@@ -105,8 +103,8 @@ def _read(folder: RunFolder) -> Result | None:
         return None
 
     settings, sft = resting_on(config, "rl"), _answers(folder, first)
-    seed, rl_seed = settings.pop("seed"), settings.pop("rl.seed", None)
-    account = summary.get("harvest", {}) if config.rl.prefix_share and last == "rl" else {}
+    seed, rl_seed = settings.pop("seed"), settings.pop("rl.seed")
+    account = summary.get("harvest", {}) if needs_pool(config.rl) and last == "rl" else {}
     harvest = {axis: float(account.get(axis, 0)) for axis in AXES}
     rows = [row for row in metrics if row["stage"] == "rl"]
     # What had been spent before each step, and after the last.
@@ -145,8 +143,8 @@ def _answers(folder: RunFolder, stage: str) -> dict[str, Answer]:
     """Rows that could not be read come last, and yield to a problem with the same id."""
     answers: dict[str, Answer] = {}
     for row in _rows(folder, f"eval/{stage}.jsonl"):
-        events = row["events"] if "events" in row else count_events(row["response"])
-        answers.setdefault(row["id"], Answer(bool(row["correct"]), events, dict(row.get("tags", {}))))
+        events = row["events"] if "events" in row else len(GEOMETRY.events(row["response"] or ""))
+        answers.setdefault(row["id"], Answer(row["correct"], events, dict(row.get("tags", {}))))
     return answers
 
 

@@ -86,13 +86,13 @@ def _accuracy(comparison: Figures) -> Table:
         for group in comparison["groups"]
     ]
     header = ["", "seeds", "accuracy", f"less {comparison['baseline']}", "less SFT", "each seed"]
-    note = f"{_UNITS} over the {comparison['problems']} problems and the seeds, each on its own."
+    note = f"{_UNITS} over the {comparison['problems']} problems and the seeds, uncorrected for multiple tests."
     return _table("Test accuracy", header, rows, note)
 
 
 def _cost(comparison: Figures) -> Table:
     header, note = (
-        ["", "tokens", "of them harvest", "optimizer steps", "seconds"],
+        ["", "tokens", "of them before RL", "optimizer steps", "seconds"],
         "Means of a run, from its harvest on.",
     )
     rows = [

@@ -9,7 +9,7 @@ import pytest
 
 from cegrpo.credit.selectors import Selection
 from cegrpo.data.problem import DataError, Problem
-from cegrpo.protocol.spans import event_spans
+from cegrpo.protocol.spans import Span, event_spans
 from cegrpo.protocol.trace import render
 from cegrpo.studies import forks, tables
 
@@ -78,3 +78,9 @@ def test_without_an_oracle_or_without_a_valid_trace():
     assert [table.title for table in tables.of_selectors(study)] == ["Forks of the sft weights, step 1"]
     with pytest.raises(DataError, match="None of the 1 responses is valid"):
         resample(3)
+
+
+def test_an_event_at_the_very_start_is_no_candidate():
+    spans = [Span("think", 0, 9), Span("think", STARTS[2], STARTS[3])]
+    (trace,) = forks.resample(survey, lambda ids: spans, [Problem("1", b"image", "?", "1")], 4, Selection(), 0)
+    assert [fork.tokens for fork in trace.forks.values()] == [4 * (len(TRACE) - STARTS[2])]

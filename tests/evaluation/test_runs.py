@@ -246,6 +246,7 @@ def test_a_run_without_rl_or_validation_is_compared_too(write_run, sweep, cli, c
     [
         ("eval/rl.jsonl", '{"id": "p0", "correct": true, "events": 0}\r\n{"id', "rl.jsonl is damaged at line 2"),
         ("eval/rl.jsonl", '{"id": "other", "correct": true, "events": 0}', "share no test problem"),
+        ("eval/rl.jsonl", '{"id": "p0", "correct": "false", "events": 0}', "needs a truth value"),
         ("eval/rl.jsonl", "[]", "ce are damaged"),
         ("config.json", '{"future": 1}', "config.json cannot be used: There is no config key future"),
         ("format.json", '{"format": 2}', "upgrade it"),
