@@ -20,11 +20,11 @@ def _forks(explore: Explorer, groups: Sequence[Group], settings: Settings) -> li
         (index, branch): prefixes.Response(groups[index].start.problem.id, c.ids, c.entropies, events)
         for branch in range(settings.group_size)
         for index in order
-        if not (c := groups[index].completions[branch]).truncated and (events := explore.events(c))
+        if not (c := groups[index].completions[branch]).truncated and (events := prefixes.forkable(explore.events(c)))
     }
     cuts = prefixes.cut(list(responses.values()), settings.selector, settings.selection, explore.rng)
     forks: dict[tuple[str, tuple[int, ...]], Start] = {}
     for (index, branch), prefix in zip(responses, cuts, strict=True):
-        if 0 < len(prefix.ids) <= settings.longest_prefix:
+        if len(prefix.ids) <= settings.longest_prefix:
             forks.setdefault((prefix.problem, prefix.ids), groups[index].fork(branch, len(prefix.ids)))
     return list(forks.values())

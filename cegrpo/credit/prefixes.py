@@ -30,12 +30,17 @@ class Prefix:
 
 @dataclasses.dataclass(frozen=True)
 class Response:
-    """A valid response, with its events."""
+    """A valid response, with one or more events to fork at."""
 
     problem: str
     ids: Int[np.ndarray, " length"]
     entropies: Float[np.ndarray, " length"]
     spans: list[Span]
+
+
+def forkable(events: Sequence[Span]) -> list[Span]:
+    """Without an event that opens the response, before which there is no prefix."""
+    return [span for span in events if span.start]
 
 
 def cut(responses: Sequence[Response], selector: str, selection: Selection, rng: np.random.Generator) -> list[Prefix]:

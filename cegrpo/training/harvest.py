@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from cegrpo import hosts
 from cegrpo.credit import grpo
 from cegrpo.credit.groups import Start
-from cegrpo.credit.prefixes import Prefix, Response, cut
+from cegrpo.credit.prefixes import Prefix, Response, cut, forkable
 from cegrpo.credit.selectors import Selection
 from cegrpo.data.problem import Problem
 from cegrpo.rollouts import Rollouts, describe
@@ -51,14 +51,14 @@ def harvest(
         groups = rollouts.survey(policy, starts, settings.responses, decoding, seed, bar.update)
 
     responses = [
-        Response(group.start.problem.id, c.ids, c.entropies, rollouts.task.spans(rollouts.tokenizer.pieces(c.ids)))
+        Response(group.start.problem.id, c.ids, c.entropies, events)
         for group in groups
-        for c, score in zip(group.completions, group.scores, strict=True)
-        if score.valid and not c.truncated
+        for c in group.completions
+        if not c.truncated and (events := forkable(rollouts.task.spans(rollouts.tokenizer.pieces(c.ids))))
     ]
     prefixes = cut(responses, settings.selector, Selection(settings.margin, settings.explore, rollouts.task.kinds), rng)
     short = [prefix for prefix in prefixes if len(prefix.ids) <= settings.max_prefix_share * decoding.max_new_tokens]
-    distinct = list({(prefix.problem, prefix.ids): prefix for prefix in short if prefix.ids}.values())
+    distinct = list({(prefix.problem, prefix.ids): prefix for prefix in short}.values())
     tied = [not grpo.advantages(group.rewards, config.rl.tie_tolerance).any() for group in groups]
     means = describe(groups)
     account = {
