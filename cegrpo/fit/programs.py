@@ -11,17 +11,18 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 
+from cegrpo.credit import methods
 from cegrpo.rig import Rig
 from cegrpo.rows import empty_row
 from cegrpo.sampling import layout
 from cegrpo.sampling import programs as sampling
+from cegrpo.sampling.forward import best_way
 from cegrpo.sampling.requests import Request
 from cegrpo.sampling.schedule import Schedule
 from cegrpo.sampling.tokens import Decoding
-from cegrpo.training import step
+from cegrpo.training import rl, step
 from cegrpo.training.harvest import harvest_decoding
 from cegrpo.training.packing import Batch
-from cegrpo.training.rl import rollout_decoding
 from cegrpo.trees import Trunk
 from flaxvlm import encoding
 from flaxvlm.layers import placed, trained
@@ -69,7 +70,33 @@ def programs(rig: Rig) -> list[Program]:
     weights = trained(rig.policy)
     count = _array((), jnp.int32, NamedSharding(rig.mesh, jax.P()))
     state = step.State(rig.policy, optax.ScaleByAdamState(count, weights, weights))
-    return [*_sampling(rig, state), *_training(rig, state)]
+    sampled, stepped = list(_sampling(rig, state)), list(_training(rig, state))
+    if not _has_reference(rig):
+        return sampled + stepped
+    reference = trained(placed(rig.policy, rig.mesh, rig.dtype))  # It stays on the mesh throughout RL.
+    return [
+        p if p.function is step.score else dataclasses.replace(p, beside=(reference, *p.beside))
+        for p in sampled + stepped
+    ]
+
+
+def _has_reference(rig: Rig) -> bool:
+    return rig.config.rl.steps != 0 and rig.config.rl.kl > 0
+
+
+def _uses(rig: Rig) -> Iterator[tuple[str, int, Decoding, list[int], bool]]:
+    """Each use of the sampler: its name, branches and decoding, its longest trunk's buckets, and whether it keeps."""
+    config = rig.config
+    prompt, response, pool = config.prompt.max_tokens, config.response.max_tokens, methods.needs_pool(config.rl)
+    yield "evaluation", 1, Decoding(response), encoding.buckets(prompt - 1, 1), False
+    if config.rl.steps == 0:
+        return
+    if pool:
+        yield "harvest", config.harvest.responses, harvest_decoding(config), encoding.buckets(prompt - 1, 1), False
+    prefixed = encoding.buckets(prompt + int(config.harvest.max_prefix_share * response) * pool - 1, 1)
+    for name, branches, forks, keeps in methods.samplings(config.rl):
+        lengths = [rig.capacity.fork_length(response)] if forks or keeps else prefixed
+        yield name, branches, rl.decoding(config), lengths, forks or keeps
 
 
 def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
@@ -81,45 +108,49 @@ def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
     # A weight that needs no new copy is both the sampler's argument and a part of the state, and counts once.
     rest = (_without(state, _without(state, moving).policy), tower)
 
-    images = config.model.max_image_tokens
-    for length in encoding.buckets(images * tower.patches_per_token, encoding.fewest_patches(tower, images)):
-        rows = encoding.batch_rows(rig.host_mesh, length)
-        inputs = _on(by_rows(rig.host_mesh), (tower.patch_shapes(rows, length), _array((rows,), jnp.int32)))
-        arguments = (tower, *inputs, rig.dtype)
-        yield Program("ViT", "ViT", rows, length, rig.host_mesh, encoding.run_tower, arguments, (state, copy))
-
-    if jax.tree.leaves(moving):
-        arguments = (moving, rig.mesh, everywhere, rig.dtype)
-        yield Program("layout", "layout", 0, 0, None, layout.move, arguments, (_without(state, moving), tower))
-
     def cache(rows: int, length: int) -> Any:
         shapes = jax.eval_shape(lambda policy: sampling.empty_cache(policy, rows, length), policy)
         return _on(NamedSharding(here, partition(here, shapes.keys.shape, (None, None, "heads"))), shapes)
 
-    prompt = config.prompt.max_tokens
-    longest = prompt + int(config.harvest.max_prefix_share * config.response.max_tokens) * bool(config.rl.prefix_share)
-    uses = [("evaluation", 1, Decoding(config.response.max_tokens), prompt)]
-    if config.rl.steps != 0:
-        uses += [("harvest", config.harvest.responses, harvest_decoding(config), prompt)] * bool(config.rl.prefix_share)
-        uses += [("RL", config.rl.group_size, rollout_decoding(config), longest)]
-    prefills = sorted({capacity.prefill_shape(n) for n in encoding.buckets(uses[-1][3] - 1, 1)}, key=lambda s: s[1])
-    vocabulary = _array((policy.decoder.config.vocab_size,), bool)
+    uses, whole = list(_uses(rig)), NamedSharding(here, jax.P())
+    longest = max(lengths[-1] for *_, lengths, _ in uses)
+    prefills = sorted({capacity.prefill_shape(n) for n in encoding.buckets(longest, 1)}, key=lambda shape: shape[1])
+    vocabulary, floor = _array((policy.decoder.config.vocab_size,), bool, whole), _array((), jnp.int32, whole)
+    way = best_way(policy, here, capacity.slots)
 
+    decodes: dict[Any, Program] = {}  # Uses with like shapes share one.
     held: dict[int, list[Any]] = {}  # By a prefill's length: the caches that can be there, its own last output too.
-    for use, branches, decoding, limit in uses:
-        for rows, length in sorted({capacity.table_shape(branches, n) for n in encoding.buckets(limit - 1, 1)}):
+    for use, branches, decoding, lengths, keeps in uses:
+        kept = cache(1, capacity.kept_tokens) if keeps else None
+        for rows, length in sorted({capacity.table_shape(branches, n) for n in lengths}):
             books = Schedule([Request(blank_trunk(rig), branches)], capacity.slots, rows, decoding.max_new_tokens)
             trunks, suffixes = cache(rows, length), cache(capacity.slots, decoding.max_new_tokens)
             fitting = [shape for shape in prefills if shape[1] <= length]
             waiting = max((cache(*shape[:2]) for shape in fitting), key=bytes_per_chip)
             for _, prefilled, _ in fitting:
-                held.setdefault(prefilled, []).append((trunks, suffixes, waiting))
-            arguments = (policy, trunks, books.table, suffixes, books.slots, vocabulary, vocabulary)
-            arguments += (decoding, capacity.chunk)
-            name, beside = f"decode ({use})", (*rest, waiting)
-            yield Program("decode", name, capacity.slots, length, here, sampling.decode, arguments, beside)
+                held.setdefault(prefilled, []).append((trunks, suffixes, waiting, kept))
+            arguments: Any = (policy, trunks, _on(whole, books.table), suffixes, _on(whole, books.slots))
+            arguments += (vocabulary, vocabulary, floor, {}, decoding, capacity.chunk, way)
+            name, beside = f"decode ({use})", (*rest, waiting, kept)
+            program = Program("decode", name, capacity.slots, length, here, sampling.decode, arguments, beside)
+            decodes.setdefault((branches, decoding, length, keeps), program)
+
+    # The tower runs between a sampler's calls, and the sampler holds on to its caches meanwhile.
+    idle = max(((*caches[:2], caches[3]) for each in held.values() for caches in each), key=bytes_per_chip)
+    images = config.model.max_image_tokens
+    for length in encoding.buckets(images * tower.patches_per_token, encoding.fewest_patches(tower, images)):
+        rows = encoding.batch_rows(rig.host_mesh, length)
+        inputs = _on(by_rows(rig.host_mesh), (tower.patch_shapes(rows, length), _array((rows,), jnp.int32)))
+        arguments = (tower, *inputs, rig.dtype)
+        yield Program("ViT", "ViT", rows, length, rig.host_mesh, encoding.run_tower, arguments, (state, copy, idle))
+
+    if jax.tree.leaves(moving):
+        arguments = (moving, rig.mesh, everywhere, rig.dtype)
+        yield Program("layout", "layout", 0, 0, None, layout.move, arguments, (_without(state, moving), tower))
+
+    yield from decodes.values()
     for rows, length, image_tokens in prefills:
-        arguments = (policy, _stacked(rows, empty_row(length, image_tokens, blank_trunk(rig))))
+        arguments = (policy, _on(whole, _stacked(rows, empty_row(length, image_tokens, blank_trunk(rig)))), False)
         beside = (*rest, max(held[length], key=bytes_per_chip))
         yield Program("prefill", "prefill", rows, length, here, sampling.prefill, arguments, beside)
 
@@ -128,14 +159,22 @@ def _training(rig: Rig, state: step.State) -> Iterator[Program]:
     trainer = rig.trainer(_array((rig.policy.decoder.config.vocab_size,), bool))
     gradients, hosts = trained(rig.policy), rig.mesh.size // rig.host_mesh.size
     totals = _on(NamedSharding(rig.mesh, jax.P()), jax.eval_shape(step.no_sums, None)[1])
+    objectives, settings = {"step (SFT and RL)": step.Objective()}, rig.config.rl
+    if settings.steps != 0 and (settings.kl or settings.correction_cap):  # Either term makes RL's step another program.
+        objectives = {"step (SFT)": step.Objective(), "step (RL)": rl.objective(settings)}
     for shape in sorted(trainer.shapes, key=lambda shape: (shape.rows * shape.length, shape.length)):
         row = empty_row(shape.length, shape.image_tokens, blank_trunk(rig))
         per_token = (np.zeros(shape.length, dtype) for dtype in (np.int32, np.int32, np.float32, np.float32))
         batch = _on(by_rows(rig.mesh), _stacked(shape.rows * hosts, Batch(row, *per_token)))
-        arguments = ((gradients, totals), rig.policy, batch, batch.sampled_logprobs, trainer.allowed)
-        given = (*arguments, step.Objective().terms(first=True), rig.dtype, trainer.remat)
-        name, beside = "step (SFT and RL)", (state.adam, rig.tower)
-        yield Program("step", name, shape.rows * hosts, shape.length, rig.mesh, step.accumulate, given, beside)
+        size, beside, logprobs = (shape.rows * hosts, shape.length, rig.mesh), (state.adam, rig.tower), batch.weights
+        for name, objective in objectives.items():
+            own = batch._replace(kl_weights=logprobs if objective.kl else None)
+            given = ((gradients, totals), rig.policy, own, logprobs, trainer.allowed, objective.terms(first=True))
+            last = (rig.dtype, trainer.remat, logprobs if objective.kl else None)
+            yield Program("step", name, *size, step.accumulate, (*given, *last), beside)
+            if objective.kl:
+                scored = (placed(rig.policy, rig.mesh, rig.dtype), own, trainer.allowed, np.float32(1), rig.dtype)
+                yield Program("step", "reference", *size, step.score, scored, (trained(state), rig.tower))
     taken = (trained(state), gradients, np.float32(0), trainer.optimizer)
     yield Program(
         "update", "update", 0, 0, rig.mesh, step.update, taken, (_without(state, gradients).policy, rig.tower)

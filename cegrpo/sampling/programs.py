@@ -1,15 +1,19 @@
 """The sampler's compiled programs. Those that write to a cache are given it to update in place."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from cegrpo.sampling.cache import Cache, Table, attend, block_size, split_heads
+from cegrpo.sampling.cache import Cache, Context, Table, block_size, split_heads
+from cegrpo.sampling.forward import Views, Way, forward
 from cegrpo.sampling.tokens import Decoding, choose
+from flaxvlm.decoder import Attend, Layer
 from flaxvlm.model import AnyArray, Inputs, LanguageModel
+from flaxvlm.rotary import Rotation
 
 
 class Slots(NamedTuple):
@@ -39,8 +43,22 @@ def empty_cache(policy: LanguageModel, rows: int, capacity: int) -> Cache:
     return split_heads(Cache(zeros, zeros))
 
 
-@jax.jit
-def prefill(policy: LanguageModel, inputs: Inputs) -> Cache:
+@functools.partial(jax.jit, static_argnames="stop_short")
+def prefill(policy: LanguageModel, inputs: Inputs, stop_short: bool = False) -> Cache:
+    """With `stop_short`, the last layer gives its keys and values and skips the rest, which nothing reads.
+
+    That takes a branch in the scan, which is free only on a CPU, and longer to compile.
+    """
+
+    def short(layer: Layer, x: Array, rotate: Rotation, attend: Attend, index: Array) -> tuple[Array, Any]:
+        return jax.lax.cond(
+            index == policy.decoder.config.layers - 1,
+            lambda: (x, layer.self_attn.project(layer.input_layernorm(x), rotate)[1:]),
+            lambda: layer(x, rotate, attend, index),
+        )
+
+    if stop_short:  # This policy is the trace's own copy.
+        policy.decoder.layers = nnx.data(jax.tree_util.Partial(short, policy.decoder.layers))
     _, (keys, values) = policy(inputs)
     return split_heads(Cache(keys.swapaxes(2, 3), values.swapaxes(2, 3)))
 
@@ -56,17 +74,29 @@ def insert(trunks: Cache, row: int, source: Cache, source_row: int) -> Cache:
     return split_heads(jax.tree.map(copy, trunks, source))
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def join(trunks: Cache, row: int, length: int, suffixes: Cache, slot: int, capacity: int) -> Cache:
-    """A cache of one row: the first `length` entries of a trunk, and then a slot's suffix."""
-    index = jnp.arange(capacity)
+@functools.partial(jax.jit, donate_argnames="target")
+def splice(target: Cache, source: Cache, places: Int[Array, " 5"]) -> Cache:
+    """Copies a run of entries. `places` are its row and start in `target`, the same in `source`, and its length."""
+    row, at, source_row, start, count = places
+    layers, _, kv_heads, capacity, dim = target.keys.shape
+    block = min(capacity, source.keys.shape[3], 256)
 
-    def joined(trunk: Array, suffix: Array) -> Array:
-        head = jnp.take(trunk[:, row], index, 2, mode="clip")
-        tail = jnp.take(suffix[:, slot], index - length, 2, mode="clip")
-        return jnp.where(index[:, None] < length, head, tail)[:, None]
+    def copy_block(index: Array, target: Cache) -> Cache:
+        # A block must lie inside both caches, so near an end it starts early, and its entries are rolled into place.
+        to = jnp.minimum(at + index * block, capacity - block)
+        wanted = to - at + start
+        taken = jnp.clip(wanted, 0, source.keys.shape[3] - block)
+        place = to - at + jnp.arange(block)[:, None]
 
-    return split_heads(jax.tree.map(joined, trunks, suffixes))
+        def copy(array: Array, other: Array) -> Array:
+            old = jax.lax.dynamic_slice(array, (0, row, 0, to, 0), (layers, 1, kv_heads, block, dim))
+            new = jnp.roll(jax.lax.dynamic_slice(other, (0, source_row, 0, taken, 0), old.shape), taken - wanted, 3)
+            part = jnp.where((place >= 0) & (place < count), new, old)
+            return jax.lax.dynamic_update_slice(array, part, (0, row, 0, to, 0))
+
+        return split_heads(jax.tree.map(copy, target, source))
+
+    return jax.lax.fori_loop(0, (count + block - 1) // block, copy_block, target)
 
 
 def _write(cache: Array, entries: Float[Array, "layers slots kv_heads dim"], at: Int[Array, " slots"]) -> Array:
@@ -78,7 +108,7 @@ def _write(cache: Array, entries: Float[Array, "layers slots kv_heads dim"], at:
     return jax.vmap(jax.vmap(jax.vmap(put)))(cache, entries, jnp.broadcast_to(at[:, None], entries.shape[:3]))
 
 
-@functools.partial(jax.jit, static_argnames=("decoding", "steps"), donate_argnames="suffixes")
+@functools.partial(jax.jit, static_argnames=("decoding", "steps", "way"), donate_argnames="suffixes")
 def decode(
     policy: LanguageModel,
     trunks: Cache,
@@ -87,22 +117,23 @@ def decode(
     slots: Slots,
     allowed: Bool[Array, " vocab"],
     stops: Bool[Array, " vocab"],
+    floor: Int[Array, ""],
+    views: Views,
     decoding: Decoding,
     steps: int,
+    way: Way,
 ) -> tuple[Cache, Slots, Chunk]:
-    """Advances every live slot by `steps` tokens, or until it ends."""
-    decoder = policy.decoder
+    """Advances every live slot by `steps` tokens, or until it ends. Stops early once only `floor` slots are live."""
 
     def advance(state: tuple[Array, Cache, Slots, Chunk]) -> tuple[Array, Cache, Slots, Chunk]:
         step, suffixes, slots, chunk = state
-        lengths = jnp.where(slots.live, slots.generated, 0)
-        read = functools.partial(attend, trunks=trunks, table=table, suffixes=suffixes, suffix_lengths=lengths)
-        hidden, new = decoder(decoder.embed(slots.token[:, None]), slots.position[:, None], read)
+        context = Context(trunks, table, suffixes, jnp.where(slots.live, slots.generated, 0), slots.live)
+        logits, new = forward(policy.decoder, views, slots.token, slots.position, context, way)
         # One write for all layers, after the scan, so that the scan only reads the cache and XLA never copies it.
         at = jnp.where(slots.live, slots.generated, suffixes.keys.shape[3])
         suffixes = Cache(*(_write(cache, entry[:, :, 0], at) for cache, entry in zip(suffixes, new, strict=True)))
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.generated)
-        chosen = Chunk(*choose(decoder.logits(hidden)[:, 0], keys, allowed, decoding))
+        chosen = Chunk(*choose(logits, keys, allowed, decoding))
         generated = slots.generated + slots.live
         live = slots.live & (generated < slots.limit) & ~stops[chosen.ids]
         slots = slots._replace(token=chosen.ids, position=slots.position + 1, generated=generated, live=live)
@@ -110,5 +141,5 @@ def decode(
 
     chunk = Chunk(*(jnp.zeros((steps, len(slots.token)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))
     state = (jnp.int32(0), suffixes, slots, chunk)
-    _, suffixes, slots, chunk = jax.lax.while_loop(lambda s: (s[0] < steps) & s[2].live.any(), advance, state)
+    _, suffixes, slots, chunk = jax.lax.while_loop(lambda s: (s[0] < steps) & (s[2].live.sum() > floor), advance, state)
     return suffixes, slots, chunk

@@ -4,24 +4,30 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from cegrpo import hosts
 from cegrpo.rows import empty_row, stack, write_trunk
 from cegrpo.sampling import programs
 from cegrpo.sampling.cache import Cache
+from cegrpo.sampling.forward import best_way, views_of
+from cegrpo.sampling.kept import Kept
 from cegrpo.sampling.layout import for_decoding, mesh_under
 from cegrpo.sampling.requests import Completion, Request
-from cegrpo.sampling.schedule import Schedule
+from cegrpo.sampling.schedule import Finished, Schedule
 from cegrpo.sampling.tokens import Decoding
 from flaxvlm.encoding import bucket
 from flaxvlm.model import LanguageModel
 from flaxvlm.tokenizer import Tokenizer
 
 SHORTEST = 64  # The smallest bucket of lengths.
+
+Ended = tuple[Request, int, Completion]  # The number is the branch's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +36,10 @@ class Capacity:
 
     Attributes:
         slots: Branches decoded at once.
-        chunk: Tokens decoded between refills of the slots.
+        chunk: The most tokens decoded between refills of the slots.
         prefill_tokens: Trunk tokens in one prefill, padding included. A longer trunk goes alone.
-        kept_tokens: Cache entries kept for forks. A completion that does not fit is prefilled again when forked.
+        kept_tokens: Cache entries kept for forks, a trunk's once. A completion that does not fit is prefilled
+            again when forked.
         prompt_tokens: The longest prompt to expect, and `image_tokens` the largest image. They set the smallest
             buckets, so that a run compiles few shapes.
     """
@@ -48,6 +55,10 @@ class Capacity:
         """Rows and their length. Only the filled part of a row is read, so a long row costs memory but no time."""
         # Twice the trunks that fill the slots, since a group's last branch holds its row while its other slots refill.
         return min(self.slots, 2 * math.ceil(self.slots / branches)), bucket(longest, max(self.prompt_tokens, SHORTEST))
+
+    def fork_length(self, max_new_tokens: int) -> int:
+        """The trunk that a table holds while completions are kept or forked, so that one table serves every fork."""
+        return self.prompt_tokens - 1 + max_new_tokens - 1
 
     def prefill_shape(self, length: int, image_tokens: int = 0) -> tuple[int, int, int]:
         """Rows, their length, and the image tokens in each."""
@@ -65,11 +76,12 @@ class Sampler:
         with hosts.together("laying out the weights for decoding"):
             self._policy = for_decoding(policy, dtype)
         self._mesh = mesh_under(self._policy)
-        self._allowed, self._stops = tokenizer.allowed, np.zeros_like(tokenizer.allowed)
-        self._stops[list(tokenizer.stop_ids)] = True
+        self._way, self._views = best_way(self._policy, self._mesh, capacity.slots), views_of(self._policy)
+        self._stops = np.isin(np.arange(len(tokenizer.allowed)), list(tokenizer.stop_ids))
+        self._vocabulary = self._put((tokenizer.allowed, self._stops))
         self._capacity = capacity
-        self._kept: dict[Completion, Cache] = {}
-        self._kept_tokens = 0
+        self._caches: dict[str, tuple[tuple[int, int], Cache]] = {}  # Those of the last call, and their shapes.
+        self._kept = Kept(self._policy, capacity.kept_tokens, self._put)
         self.prefilled_tokens = 0
 
     def sample(
@@ -96,52 +108,53 @@ class Sampler:
             progress(len(ended))
         return [[completions[request, branch] for branch in range(request.branches)] for request in given]
 
-    def _chunks(
-        self, requests: Sequence[Request], decoding: Decoding
-    ) -> Iterator[list[tuple[Request, int, Completion]]]:
+    def _chunks(self, requests: Sequence[Request], decoding: Decoding) -> Iterator[list[Ended]]:
         """The branches that ended in each chunk, yielded once the next chunk is under way."""
-        slots, widest = self._capacity.slots, max(request.branches for request in requests)
-        rows, length = self._capacity.table_shape(widest, len(requests[-1].trunk) - 1)
-        schedule = Schedule(requests, slots, rows, decoding.max_new_tokens)
-        with jax.set_mesh(self._mesh):
-            trunks = programs.empty_cache(self._policy, rows, length)
-            suffixes = programs.empty_cache(self._policy, slots, decoding.max_new_tokens)
-        sources = self._trunk_caches(requests)
-        settings = (self._allowed, self._stops, decoding, self._capacity.chunk)
-        finished: list[tuple[Request, int, Completion]] = []
+        capacity, longest = self._capacity, len(requests[-1].trunk) - 1
+        if any(request.keep or request.parent for request in requests):
+            longest = max(longest, capacity.fork_length(decoding.max_new_tokens))
+        shape = capacity.table_shape(max(request.branches for request in requests), longest)
+        shapes = {"trunks": shape, "suffixes": (capacity.slots, decoding.max_new_tokens)}
+        trunks, suffixes = self._take_caches(shapes)
+        schedule = Schedule(requests, capacity.slots, shape[0], decoding.max_new_tokens)
+        prefilled = self._prefill([request for request in requests if request.parent not in self._kept])
+        ended: list[Ended] = []
         while not schedule.done:
             hosts.stop_if_asked()
             with jax.set_mesh(self._mesh):
-                for row in schedule.start_waiting():
-                    trunks = programs.insert(trunks, row, *next(sources))
-                suffixes, *out = programs.decode(
-                    self._policy, trunks, schedule.table, suffixes, schedule.slots, *settings
-                )
-            yield finished
-            finished = []
-            for ended in schedule.advance(*jax.device_get(out)):
-                request, tokens = requests[ended.request], ended.tokens
-                if not np.isfinite(tokens.logprobs).all():
-                    raise FloatingPointError("The model's logits are not finite: its weights have diverged")
-                completion = Completion(request.trunk, *tokens, truncated=not self._stops[tokens.ids[-1]])
-                finished.append((request, ended.branch, completion))
-                if request.keep:
-                    with jax.set_mesh(self._mesh):
-                        self._keep(completion, trunks, ended.row, suffixes, ended.slot)
-        yield finished
+                for request, row in schedule.start_waiting():
+                    if request.parent in self._kept:
+                        trunks = self._kept.restore(request, trunks, row)
+                    else:
+                        source, source_row = next(prefilled)
+                        trunks = programs.insert(trunks, self._put(row), source, self._put(source_row))
+                table, slots, floor = self._put((schedule.table, schedule.slots, schedule.floor))
+                settings = (*self._vocabulary, floor, self._views, decoding, capacity.chunk, self._way)
+                suffixes, *out = programs.decode(self._policy, trunks, table, suffixes, slots, *settings)
+            yield ended
+            with jax.set_mesh(self._mesh):
+                ended = [self._end(finished, trunks, suffixes) for finished in schedule.advance(*jax.device_get(out))]
+        self._caches = {"trunks": (shapes["trunks"], trunks), "suffixes": (shapes["suffixes"], suffixes)}
+        yield ended
 
-    def _keep(self, completion: Completion, trunks: Cache, row: int, suffixes: Cache, slot: int) -> None:
-        length = len(completion.trunk) - 1
-        size = bucket(length + len(completion.ids), SHORTEST)
-        if self._kept_tokens + size <= self._capacity.kept_tokens:
-            self._kept[completion] = programs.join(trunks, row, length, suffixes, slot, size)
-            self._kept_tokens += size
+    def _take_caches(self, shapes: dict[str, tuple[int, int]]) -> list[Cache]:
+        """The last call's where they fit, since what they hold is never read. The others are freed first."""
+        old = {name: cache for name, (shape, cache) in self._caches.items() if shape == shapes[name]}
+        self._caches = {}
+        with jax.set_mesh(self._mesh):
+            return [old.get(name) or programs.empty_cache(self._policy, *shape) for name, shape in shapes.items()]
 
-    def _trunk_caches(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
-        """For each request in turn, a cache and the row of it that starts with the request's trunk."""
-        kept = [self._kept.get(request.parent) if request.parent else None for request in requests]
-        fresh = self._prefill([request for request, cache in zip(requests, kept, strict=True) if cache is None])
-        return (next(fresh) if cache is None else (cache, 0) for cache in kept)
+    def _end(self, finished: Finished, trunks: Cache, suffixes: Cache) -> Ended:
+        request, tokens = finished.request, finished.tokens
+        if not np.isfinite(tokens.logprobs).all():
+            raise FloatingPointError("The model's logits are not finite: its weights have diverged")
+        completion = Completion(request.trunk, *tokens, truncated=not self._stops[tokens.ids[-1]])
+        if request.keep:
+            self._kept.add(completion, trunks, finished.row, suffixes, finished.slot)
+        return request, finished.branch, completion
+
+    def _put(self, tree: Any) -> Any:
+        return jax.device_put(tree, NamedSharding(self._mesh, jax.P()))
 
     def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
         """Prefills a batch of trunks of like length whenever the last one is used up."""
@@ -153,5 +166,5 @@ class Sampler:
                 rows = [empty_row(length, image_tokens, batch[0]) for _ in range(size)]
                 for row, trunk in zip(rows, batch, strict=False):
                     self.prefilled_tokens += write_trunk(row, trunk).stop
-                cache = programs.prefill(self._policy, stack(rows))
+                cache = programs.prefill(self._policy, self._put(stack(rows)), bool(self._views))
                 yield from ((cache, row) for row in range(len(batch)))

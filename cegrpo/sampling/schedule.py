@@ -13,7 +13,7 @@ from cegrpo.sampling.requests import Request
 
 @dataclasses.dataclass(frozen=True)
 class Finished:
-    request: int
+    request: Request
     branch: int
     slot: int
     row: int
@@ -50,8 +50,13 @@ class Schedule:
     def done(self) -> bool:
         return not self._waiting and not self._running
 
-    def start_waiting(self) -> Iterator[int]:
-        """Fills free slots. Yields the row that the next request's trunk must be written to, once per request."""
+    @property
+    def floor(self) -> int:
+        """A chunk ends early once this few slots are live, so that waiting branches need not watch idle slots."""
+        return max(len(self._running) - max(len(self.slots.live) // 8, 1), 0) if self._waiting else 0
+
+    def start_waiting(self) -> Iterator[tuple[Request, int]]:
+        """Fills free slots. Yields each request that starts, with the row that its trunk must be written to."""
         for slot in np.flatnonzero(~self.slots.live).tolist():
             if not self._waiting:
                 return
@@ -61,7 +66,7 @@ class Schedule:
                 if not self._free_rows:
                     return
                 self._rows[index] = self._free_rows.pop()
-                yield self._rows[index]
+                yield request, self._rows[index]
             self._waiting.popleft()
             self._running[slot] = (index, [])
             row, table, slots = self._rows[index], self.table, self.slots
@@ -81,7 +86,7 @@ class Schedule:
             parts.append(Chunk(*(array[: grown[slot], slot] for array in chunk)))
             if not slots.live[slot]:
                 tokens, row = Chunk(*map(np.concatenate, zip(*parts, strict=True))), self._rows[index]
-                finished.append(Finished(index, int(self.table.branch[slot]), slot, row, tokens))
+                finished.append(Finished(self._requests[index], int(self.table.branch[slot]), slot, row, tokens))
                 del self._running[slot]
                 self._unfinished[index] -= 1
                 if not self._unfinished[index]:
