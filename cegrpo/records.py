@@ -94,7 +94,10 @@ def events(
 
 def thumbnail(image: Image.Image) -> bytes:
     """An image as a small WebP file: upright, and on white."""
-    picture = ImageOps.exif_transpose(image).convert("RGBA")
+    picture = ImageOps.exif_transpose(image)
+    if picture.mode.startswith("I") and np.asarray(picture).max() > 255:  # Pillow would clip 16 bits to white.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    picture = picture.convert("RGBA")
     picture.thumbnail((DIAGRAM_PIXELS, DIAGRAM_PIXELS))
     file = io.BytesIO()
     Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB").save(

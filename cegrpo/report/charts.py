@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from numpy.typing import ArrayLike
 
 MOST_POINTS = 300
 LEFT, RIGHT, TOP, BOTTOM = 46, 344, 10, 170  # Of the plot, in page.html's box of 360 by 208.
@@ -60,10 +59,10 @@ def _chart(title: str, x_label: str, lines: Sequence[Line], shares: bool) -> Ite
     xs = _ticks([x for line in lines for x in line.x], whole=True)
     ys = _ticks([y for line in lines for y in (*line.mean, *line.low, *line.high)], shares=shares)
 
-    def across(x: ArrayLike) -> Any:
+    def across(x: Any) -> Any:
         return np.interp(x, xs[[0, -1]], [LEFT, RIGHT]).round(1)
 
-    def down(y: ArrayLike) -> Any:
+    def down(y: Any) -> Any:
         return np.interp(y, ys[[0, -1]], [BOTTOM, TOP]).round(1)
 
     def place(x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:

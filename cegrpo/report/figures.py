@@ -11,11 +11,11 @@ from cegrpo import records
 from cegrpo.protocol.trace import Trace, parse
 from cegrpo.reward.actions import action_faults, program_of
 from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.sandbox.program import Program
+from cegrpo.reward.sandbox.program import Program, Verdict
 from cegrpo.tasks import GEOMETRY
 
 MAX_DRAWINGS = 96
-MAX_SECONDS = 10.0  # After this no batch starts, since each program may use all of its limit.
+MAX_SECONDS = 20.0  # After this no batch starts, since each program may use all of its limit.
 _BATCH = 8
 
 
@@ -40,7 +40,7 @@ def draw(branches: Sequence[records.Record], sandbox: Sandbox) -> dict[str, Figu
     doubted = {program_of(trace) for text, trace in parsed.items() if text in faulty}
     programs = [*dict.fromkeys(map(program_of, parsed.values()))][:MAX_DRAWINGS]
     pictures: dict[Program, bytes | str] = {}
-    verdicts = {}
+    verdicts: dict[Program, Verdict] = {}
     deadline = time.monotonic() + MAX_SECONDS
     while programs and time.monotonic() < deadline:
         batch, programs = programs[:_BATCH], programs[_BATCH:]

@@ -46,13 +46,17 @@ def trace(
     score: Score | None = None,
     image: Path | bytes | None = None,
     question: str = "",
+    choices: Sequence[str] | None = None,
+    reference: str = "",
+    reward: float | None = None,
     sandbox: Sandbox | None = None,
 ) -> str:
     """Any response, valid or not. `events`, from `records.events`, give the entropies; a `sandbox` draws its figure."""
     branch: Record = {"response": response, "events": events, "score": score and dataclasses.asdict(score)}
-    branch |= {"reward": score and score.total, "advantage": None, "tokens": None, "truncated": False}
-    alone = {"problem": "", "question": question, "choices": None, "reference": "", "fork": 0, "branches": [branch]}
-    return tree(alone | {"outcome_changed": False}, image=image, sandbox=sandbox)
+    branch |= {"reward": score.total if score and reward is None else reward}
+    branch |= {"advantage": None, "tokens": None, "truncated": False}
+    problem = {"problem": "", "question": question, "choices": choices, "reference": reference}
+    return tree(problem | {"fork": 0, "outcome_changed": False, "branches": [branch]}, image=image, sandbox=sandbox)
 
 
 def tree(record: Record, *, image: Path | bytes | None = None, sandbox: Sandbox | None = None) -> str:

@@ -16,7 +16,7 @@ function update() {
     radio.checked = radio === chosen;
     trees[index].hidden = radio !== chosen;
   });
-  count.value = `${passing.length} of ${trees.length} trees, by step`;
+  count.value = `${passing.length} of ${trees.length} trees, each with its step and its outcomes`;
 }
 
 // Of all the cited lines, lights only those of the reference that is pointed at or has the focus.

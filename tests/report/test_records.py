@@ -92,6 +92,11 @@ def test_a_diagram_is_stored_once_small_and_on_white(tmp_path):
     assert records.diagram(folder, {"diagram": "diagrams/../config.json"}) is None
 
 
+def test_a_diagram_of_16_bits_keeps_its_greys():
+    small = records.thumbnail(Image.fromarray(np.full((8, 8), 0x4000, np.uint16)))
+    assert Image.open(io.BytesIO(small)).getpixel((4, 4)) == pytest.approx((64, 64, 64), abs=2)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
