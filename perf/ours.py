@@ -1,0 +1,124 @@
+"""Our sampler and our update, set up as a run sets them up."""
+
+import functools
+import statistics
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import flaxvlm
+from cegrpo.rig import Rig
+from cegrpo.sampling.requests import Completion, Request
+from cegrpo.sampling.sampler import Sampler
+from cegrpo.sampling.tokens import Decoding
+from cegrpo.training import flops
+from cegrpo.training.packing import pack
+from cegrpo.training.step import Objective
+from cegrpo.trees import Branch, Tree, Trunk
+from flaxvlm.encoding import encode_images
+from flaxvlm.layers import placed
+from perf import world
+from perf.cases import IMAGE_TOKENS, SPECIAL, TEMPERATURE, Job
+from perf.timing import Result, measure
+
+_weights: dict[str, tuple[Any, Any]] = {}  # By model, for a process that runs several cases.
+
+
+class Bench:
+    """A job's model and prompts."""
+
+    def __init__(self, job: Job) -> None:
+        world.write_model(job)
+        self.processor = processor = flaxvlm.load_processor(job.model, IMAGE_TOKENS)
+        self.prompts = [processor.prompt(*asked) for asked in world.questions(job, processor, job.case.groups)]
+        self.images = [prompt.patches for prompt in self.prompts if prompt.patches is not None]
+        pixels = np.array([image.values for image in self.images])
+        np.savez(job.file("prompts.npz"), ids=[prompt.ids for prompt in self.prompts], pixels=pixels)
+        self.rig = rig = Rig.here(world.config_of(job), processor)
+        if job.stored:
+            self.tower, self.policy = rig.prompter(processor).tower, rig.load_policy()
+            return
+        processor.tokenizer.allowed[: len(SPECIAL)] = False
+        if job.case.model not in _weights:
+            _weights[job.case.model] = world.drawn_on_device((rig.tower, placed(rig.policy, rig.mesh, rig.dtype)))
+        self.tower, self.policy = _weights[job.case.model]
+
+    def trunks(self) -> list[Trunk]:
+        """Runs the tower."""
+        features = encode_images(self.tower, self.images, self.rig.host_mesh, self.rig.dtype, IMAGE_TOKENS)
+        features = features or [np.zeros((0, *self.tower.feature_shape), self.rig.dtype)] * len(self.prompts)
+        return [Trunk(p.ids, p.positions, p.image_at, f) for p, f in zip(self.prompts, features, strict=True)]
+
+
+def sample(job: Job) -> Result:
+    case, bench = job.case, Bench(job)
+    decoding = Decoding(max(case.lengths), TEMPERATURE)
+
+    def run(lengths: list[int], progress: Any = int) -> list[Completion]:
+        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.rig.capacity, bench.rig.dtype)
+        requests = [Request(trunk, case.branches, (i,), lengths[i]) for i, trunk in enumerate(bench.trunks())]
+        return [completion for group in sampler.sample(requests, decoding, progress) for completion in group]
+
+    before, held = live_bytes(), []
+    watched = functools.partial(run, case.lengths, lambda _: held.append(live_bytes() - before))
+    result, completions = measure(job, functools.partial(run, case.lengths) if job.repeats else watched, watched)
+    np.save(job.file("sampled.npy"), completions[-1].ids)
+    result |= {
+        "tokens": [sum(len(c.trunk) for c in completions), sum(len(c.ids) for c in completions)],
+        "check": completions[-1].logprobs.tolist(),
+        "cache_bytes": max(held),
+        "token_bytes": flops.decode_bytes(bench.policy, 1, case.dtype)
+        - flops.decode_bytes(bench.policy, 0, case.dtype),
+    }
+    if job.repeats and not case.ragged:
+        first_tokens, _ = measure(job, functools.partial(run, [1] * case.groups), warm_up=int)
+        prefill = statistics.median(first_tokens["seconds"])
+        live = case.groups * case.prompt + case.responses * case.new / 2
+        result["phases"] = {
+            "prefill": {"seconds": prefill, "flops": flops.prefill(bench.policy, bench.trunks())},
+            "decode": {
+                "seconds": statistics.median(result["seconds"]) - prefill,
+                "flops": flops.decoding(bench.policy, [(case.prompt + 1, case.new - 1)] * case.responses),
+                "bytes": (case.new - 1) * flops.decode_bytes(bench.policy, live, bench.rig.dtype),
+            },
+        }
+    return result
+
+
+def update(job: Job) -> Result:
+    case, bench = job.case, Bench(job)
+    rng, allowed = np.random.default_rng(2), bench.processor.tokenizer.allowed
+    ids = rng.integers(len(SPECIAL), len(allowed), (case.groups, case.branches, case.new), np.int32)
+    weights = rng.normal(size=(case.groups, case.branches)).astype(np.float32) / ids.size
+    np.savez(job.file("responses.npz"), ids=ids, weights=weights)
+    trainer = bench.rig.trainer(allowed)
+
+    def trees() -> list[Tree]:
+        return [Tree(trunk, tuple(map(Branch, ids[i], weights[i]))) for i, trunk in enumerate(bench.trunks())]
+
+    def run() -> tuple[float, float, int]:
+        gradients, totals, *_ = trainer.gradients(bench.policy, list(pack(trees(), trainer.shapes)), Objective())
+        return float(totals.likelihood_loss), float(_norm(gradients)), int(totals.tokens)
+
+    result, (loss, norm, tokens) = measure(job, run)
+    return result | {
+        "tokens": [case.branches * sum(len(prompt.ids) for prompt in bench.prompts), tokens],
+        "check": [loss, norm],
+        "phases": {
+            "update": {"seconds": statistics.median(result["seconds"]), "flops": flops.training(bench.policy, trees())}
+        },
+    }
+
+
+@jax.jit
+def _norm(gradients: Any) -> jax.Array:
+    return optax.tree.norm(gradients)
+
+
+def live_bytes() -> int:
+    """In all device arrays. Two views of one buffer count once."""
+    arrays = [array for array in jax.live_arrays() if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)]
+    shards = [shard.data for array in arrays for shard in array.addressable_shards]
+    return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in shards}.values())

@@ -1,0 +1,87 @@
+"""Tunix's sampler on the same decoder. It has no Qwen3-VL, so it reads an image's placeholders as text."""
+
+import importlib.util
+import json
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+
+from perf.cases import SPECIAL, TEMPERATURE, Job
+from perf.timing import Result, measure
+
+# The package's __init__ imports all its trainers, and with them much that the sampler does not need.
+sys.modules["tunix"] = importlib.util.module_from_spec(importlib.util.find_spec("tunix"))  # type: ignore[arg-type]
+
+from tunix.generate.sampler import CacheConfig, Sampler  # noqa: E402
+from tunix.models.qwen3.model import ModelConfig  # noqa: E402
+from tunix.models.qwen3.params import create_model_from_safe_tensors  # noqa: E402
+
+
+class Numbers:
+    """A tokenizer whose texts are lists of ids, since the sampler takes only strings."""
+
+    encode, decode = staticmethod(json.loads), staticmethod(json.dumps)
+
+    def bos_id(self) -> int:
+        return 0
+
+    def pad_id(self) -> int:
+        return 0
+
+    def eos_id(self) -> int:
+        return SPECIAL.index("im_end")
+
+
+def load(job: Job) -> Any:
+    text = json.loads((job.model / "config.json").read_bytes())["text_config"]
+    config = ModelConfig(
+        num_layers=text["num_hidden_layers"],
+        vocab_size=text["vocab_size"],
+        embed_dim=text["hidden_size"],
+        hidden_dim=text["intermediate_size"],
+        num_heads=text["num_attention_heads"],
+        head_dim=text["head_dim"],
+        num_kv_heads=text["num_key_value_heads"],
+        rope_theta=text["rope_parameters"]["rope_theta"],
+        norm_eps=text["rms_norm_eps"],
+    )
+    tensors = safetensors.numpy.load_file(job.model / "model.safetensors")
+    decoder = {name.replace("language_model.", ""): array for name, array in tensors.items() if "visual" not in name}
+    (folder := job.file("decoder")).mkdir(exist_ok=True)
+    safetensors.numpy.save_file(decoder, folder / "model.safetensors")
+    return create_model_from_safe_tensors(str(folder), config, dtype=jax.numpy.float32)
+
+
+def sample(job: Job) -> Result:
+    case, model, prompts = job.case, load(job), np.load(job.file("prompts.npz"))["ids"]
+    texts = [json.dumps(ids) for ids in prompts.repeat(case.branches, 0).tolist()]
+    lengths, config = np.repeat(case.lengths, case.branches).tolist(), model.config
+    batches = [slice(start, start + case.batch) for start in range(0, case.responses, case.batch)]
+    # Attention reads the whole cache, so each batch gets one that just holds its longest member.
+    sizes = (config.num_layers, config.num_kv_heads, config.head_dim)
+    samplers = [Sampler(model, Numbers(), CacheConfig(case.prompt + max(lengths[b]), *sizes)) for b in batches]
+
+    def run() -> list[int]:
+        read = written = 0
+        for sampler, batch in zip(samplers, batches, strict=True):
+            out = sampler(texts[batch], max(lengths[batch]), case.prompt, temperature=TEMPERATURE, top_p=1.0, seed=0)
+            read += int(np.count_nonzero(out.padded_prompt_tokens))
+            written += sum(map(min, map(len, out.tokens), lengths[batch]))
+        return [read, written]
+
+    result, tokens = measure(job, run)
+    if not case.image:
+        ours = np.load(job.file("sampled.npy"))
+        logits = _logits(model, np.append(prompts[-1], ours[:-1])[None])[0, -len(ours) :]
+        result["check"] = jax.nn.log_softmax(logits / TEMPERATURE)[np.arange(len(ours)), ours].tolist()
+    return result | {"tokens": tokens}
+
+
+@nnx.jit
+def _logits(model: Any, ids: jax.Array) -> jax.Array:
+    length = ids.shape[1]
+    return model(ids, np.arange(length)[None], None, np.tri(length, dtype=bool)[None])[0]
