@@ -33,7 +33,7 @@ from flaxvlm.attention import attention
 from flaxvlm.prompt import Processor
 from flaxvlm.sharding import by_rows
 
-LENGTH, NEW_TOKENS = 1024, 128
+LENGTH, NEW_TOKENS = 2000, 128  # At that length, blocks of 512 are full, partial and empty, and the last is padded.
 # The worst error of attention, as a share of the result's scale; and the mean gap in log-probability.
 KERNEL_LIMITS = {"float32": 1e-3, "bfloat16": 4e-2}
 GAP_LIMITS = {"float32": 1e-3, "bfloat16": 5e-2}
@@ -85,8 +85,8 @@ def _sandbox(config: ConfigDict) -> Check:
 def _kernel(rig: Rig) -> Check:
     """The decoder's heads on a tree and the ViT's on an image, in float32 and in the run's dtype."""
     kernel, config, index = rig.policy.kernel, rig.policy.decoder.config, np.arange(LENGTH, dtype=np.int32)
-    tree = np.select([index < 100, index < 600, index < 900], [900, 600, 900], index + 1), None
-    image = np.where(index < 700, 700, index + 1), np.where(index < 700, 0, index)
+    tree = np.select([index < 512, index < 1100, index < 1900], [1900, 1100, 1900], index + 1), None
+    image = np.where(index < 1300, 1300, index + 1), np.where(index < 1300, 0, index)
     cases: list[tuple[Any, ...]] = [
         (config.heads, config.kv_heads, config.head_dim, tree),
         (rig.tower.head_shape[0], *rig.tower.head_shape, image),

@@ -14,7 +14,7 @@ from flaxvlm import kernels
 from flaxvlm.blocked import blocked
 from flaxvlm.sharding import partition
 
-FUSED = {"splash": kernels.splash, "cudnn": kernels.cudnn}
+FUSED = {"flash": kernels.flash, "splash": kernels.splash, "cudnn": kernels.cudnn}
 
 
 def has_bfloat16(device: jax.Device) -> bool:
@@ -22,10 +22,17 @@ def has_bfloat16(device: jax.Device) -> bool:
     return float(device.compute_capability) >= 8 if _is_nvidia(device) else device.platform != "cpu"
 
 
-def best_kernel(device: jax.Device, dtype: DTypeLike) -> str:
+def usable_kernels(device: jax.Device, dtype: DTypeLike) -> tuple[str, ...]:
+    """The best comes first. A CPU interprets the TPU's kernels, slowly."""
     if device.platform == "tpu":
-        return "splash"
-    return "cudnn" if _is_nvidia(device) and has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16 else "xla"
+        return "flash", "splash", "xla"
+    if _is_nvidia(device) and has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16:
+        return "flash", "cudnn", "xla"
+    return ("xla", "flash", "splash") if device.platform == "cpu" else ("xla",)
+
+
+def best_kernel(device: jax.Device, dtype: DTypeLike) -> str:
+    return usable_kernels(device, dtype)[0]
 
 
 def _is_nvidia(device: jax.Device) -> bool:

@@ -82,3 +82,14 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Pins an activation's layout on the mesh that `jax.set_mesh` set, if any."""
     mesh = jax.sharding.get_abstract_mesh()
     return x if mesh.empty else jax.lax.with_sharding_constraint(x, partition(mesh, x.shape, axes))
+
+
+def copies(x: jax.Array, rows: int, *axes: str | None) -> jax.Array:
+    """`x` along a new first axis, once for each shard of a batch of `rows`.
+
+    So a weight is gathered once, however often it is then used. Its gradient adds up on each device, and is summed over
+    them once.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    count = 1 if mesh.empty or rows % shard_count(mesh, "batch") else shard_count(mesh, "batch")
+    return constrain(jax.numpy.broadcast_to(x, (count, *x.shape)), "batch", *axes)

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flaxvlm import attention
+from flaxvlm import attention, blocked, flash, kernels
 from flaxvlm.sharding import make_mesh
+from flaxvlm.sweeps import EMPTY, FULL, PARTIAL, Mosaic, Triton
 
 
 def dense(q, k, v, end, begin):
@@ -44,7 +45,7 @@ def images(length):
     ],
 )
 def test_values_and_gradients_equal_dense_attention(layout, length, block, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_BLOCK", block)
+    monkeypatch.setattr(blocked, "QUERY_BLOCK", block)
     assert_equals_dense(attention.attention, layout(length))
 
 
@@ -77,21 +78,77 @@ def forest(length):
     return np.stack([first, second]), None
 
 
-def test_splash_equals_dense_attention_on_packed_trees_over_a_mesh():
+@pytest.mark.parametrize("kernel", ["flash", "splash"])
+def test_kernels_equal_dense_attention_on_packed_trees_over_a_mesh(kernel):
     with jax.set_mesh(make_mesh(1, 2, 2)):
-        assert_equals_dense(functools.partial(attention.attention, kernel="splash"), forest(384))
+        assert_equals_dense(functools.partial(attention.attention, kernel=kernel), forest(384))
 
 
 def test_splash_takes_images_of_any_length_and_the_towers_head_size():
     assert_equals_dense(functools.partial(attention.attention, kernel="splash"), images(200), dim=72)
 
 
-def test_splash_never_reads_a_block_that_the_mask_leaves_empty():
+def random_trees(length, rows=6):
+    """Rows that fork at random, some of them often and deep, and then end in padding."""
+    rng, ends = np.random.default_rng(0), np.tile(np.arange(1, length + 1), (rows, 1))
+
+    def grow(end, start, stop, longest):
+        while start < stop:
+            last = rng.integers(start, stop) + 1
+            fork = min(start + rng.integers(longest) + 1, last)
+            end[start:fork] = last
+            grow(end, fork, last, longest)
+            start = last
+
+    for row, end in enumerate(ends):
+        grow(end, 0, length - 7 * row, 2 << row)
+    return ends, np.tile(np.arange(length), (rows, 1))
+
+
+def small(sweep):
+    """Blocks that are not square, and differ between the kernels."""
+    sweeps = (sweep(*sizes, interpret=True) for sizes in ((16, 8), (8, 16), (16, 8)))
+    plan = flash.Plan(*sweeps, least_dim=16)
+    return lambda q, k, v, end, begin: flash.attend(q, k, v, begin, end, plan)
+
+
+@pytest.mark.parametrize(("sweep", "dim"), [(Mosaic, 64), (Triton, 72)])
+def test_flash_equals_dense_attention_on_deep_trees_and_images_of_any_length(sweep, dim):
+    intervals = tuple(map(np.concatenate, zip(random_trees(90), images(90), strict=True)))
+    assert_equals_dense(small(sweep), intervals, dim)
+
+
+def test_blocks_are_empty_or_full_exactly_where_the_mask_is():
+    end, begin = map(np.concatenate, zip(random_trees(96), images(96), strict=True))
+    blocks = np.asarray(kernels.visible(begin, end)).reshape(-1, 6, 16, 12, 8)
+    expected = np.select([blocks.all((2, 4)), blocks.any((2, 4))], [FULL, PARTIAL], EMPTY)
+    assert set(expected.flat) == {EMPTY, PARTIAL, FULL}
+    np.testing.assert_array_equal(flash.meetings(begin, end, 16, 8), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [small(Mosaic), small(Triton), functools.partial(attention.attention, kernel="splash")],
+    ids=["flash on a TPU", "flash on a GPU", "splash"],
+)
+def test_a_block_that_the_mask_leaves_empty_is_never_read(function):
     """A masked key that was read would still spread its NaN, as a weight of 0 times NaN."""
-    x = np.ones((1, 384, 1, 8), np.float32)
-    poisoned, end = np.where(np.arange(384)[:, None, None] < 128, np.nan, x), np.repeat([[128, 384, 384]], 128, 1)
-    assert np.isnan(attention.attention(x, x, poisoned, end)[:, 128:]).all()
-    np.testing.assert_allclose(attention.attention(x, x, poisoned, end, kernel="splash")[:, 128:], 1, atol=1e-6)
+    x, end, begin = np.ones((1, 256, 1, 8), np.float32), np.repeat([[128, 256]], 128, 1), np.arange(256)[None]
+    poisoned = np.where(np.arange(256)[:, None, None] < 128, np.nan, x)
+    assert np.isnan(jax.jit(dense)(x, x, poisoned, end, begin)[:, 128:]).all()
+    np.testing.assert_allclose(jax.jit(function)(x, x, poisoned, end, begin)[:, 128:], 1, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.parametrize(("platform", "lowering", "kind"), [("gpu", "cuda", "NVIDIA H100"), ("tpu", "tpu", "TPU v5")])
+def test_flash_lowers_for_the_meshs_devices_and_holds_no_mask(platform, lowering, kind):
+    x, end = jax.ShapeDtypeStruct((1, 4096, 2, 72), jnp.bfloat16), jax.ShapeDtypeStruct((1, 4096), jnp.int32)
+    gradient = jax.grad(lambda q, k, v, end: attention.attention(q, k, v, end, kernel="flash").sum(), (0, 1, 2))
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(kind, 1, platform))
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(gradient).trace(x, x, x, end).lower(lowering_platforms=(lowering,)).as_text()
+    assert text.count("stablehlo.custom_call") == 3
+    assert "4096x4096" not in text
 
 
 @pytest.mark.parametrize("layout", [trees, images])
@@ -103,21 +160,21 @@ def test_cudnn_is_given_the_right_mask(layout, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("platform", "version", "capability", "bfloat16", "kernels"),
+    ("platform", "version", "capability", "bfloat16", "best"),
     [
-        ("tpu", "", None, True, ("splash", "splash")),
-        ("gpu", "cuda 12090", "9.0", True, ("cudnn", "xla")),
-        ("gpu", "cuda 13000", "12.0", True, ("cudnn", "xla")),
+        ("tpu", "", None, True, ("flash", "flash")),
+        ("gpu", "cuda 12090", "9.0", True, ("flash", "xla")),
+        ("gpu", "cuda 13000", "12.0", True, ("flash", "xla")),
         pytest.param("gpu", "cuda 12090", "7.5", False, ("xla", "xla"), id="T4"),
         ("gpu", "rocm 60000", "gfx942", True, ("xla", "xla")),
         ("cpu", "", None, False, ("xla", "xla")),
     ],
 )
-def test_the_kernel_follows_the_device(platform, version, capability, bfloat16, kernels):
+def test_the_kernel_follows_the_device(platform, version, capability, bfloat16, best):
     client = types.SimpleNamespace(platform_version=version)
     device = types.SimpleNamespace(platform=platform, compute_capability=capability, client=client)
     assert attention.has_bfloat16(device) == bfloat16
-    assert tuple(attention.best_kernel(device, dtype) for dtype in (jnp.bfloat16, jnp.float32)) == kernels
+    assert tuple(attention.best_kernel(device, dtype) for dtype in (jnp.bfloat16, jnp.float32)) == best
 
 
 def test_the_memory_of_xla_attention_grows_linearly():
