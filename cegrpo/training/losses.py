@@ -1,135 +1,118 @@
-"""Log-probabilities of a batch's targets, and the objective. Weights hold all normalization, so losses add up."""
+"""From hidden states to the loss and back, a chunk of targets at a time, and only as far as there is loss."""
 
-import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float
 
 from cegrpo.sampling.tokens import log_softmax
+from cegrpo.training.objective import PerToken, Terms, Totals, likelihood_loss, totals_of
+from cegrpo.training.optimizer import sharded
 from cegrpo.training.packing import Batch
-from flaxvlm.model import AnyArray, LanguageModel
+from flaxvlm.layers import fill, map_weights, trained
+from flaxvlm.model import LanguageModel
+from flaxvlm.sharding import constrain
+
+__all__ = ["chunked_logprobs", "head_gradients", "hidden_states", "likelihood_loss", "target_logprobs"]
 
 LOGITS_PER_ROW = 1 << 27  # Half a gigabyte of float32 at a time.
+LONGEST_CHUNK = 512
 
-PerToken = Float[Array, "rows length"]
+Hidden = Float[Array, "rows length width"]
+Allowed = Bool[Array, " vocab"]
+T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    """Weighted likelihood, or with `clip` (below and above 1) the clipped surrogate.
+def hidden_states(policy: LanguageModel, batch: Batch, remat: bool = False) -> Hidden:
+    """In the order of the batch's targets."""
+    return jnp.take_along_axis(policy(batch.inputs, remat)[0], batch.at[..., None], 1)
 
-    Attributes:
-        kl: The coefficient of the KL divergence from a reference policy.
-        correction_cap: Unless 0, each token's surrogate is multiplied by its probability under the trainer's old
-            policy over that under the sampler's, up to this cap.
+
+def target_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: float | Array) -> PerToken:
+    """Each target's log-probability as the sampler defines it, and 0 where there is no weight. All logits at once."""
+    return _score(policy, hidden_states(policy, batch), batch, allowed, temperature)
+
+
+def chunked_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: Array) -> PerToken:
+    """The same in bounded memory, and with no gradient."""
+
+    def visit(_: None, chunk: Batch, hidden: Hidden) -> tuple[None, PerToken]:
+        return None, _score(policy, hidden, chunk, allowed, temperature)
+
+    return _over_chunks(visit, None, jnp.zeros(batch.at.shape), batch, (hidden_states(policy, batch),), len(allowed))[1]
+
+
+def head_gradients(
+    sums: tuple[LanguageModel, Totals],
+    policy: LanguageModel,
+    hidden: Hidden,
+    batch: Batch,
+    others: tuple[PerToken, PerToken | None],
+    allowed: Allowed,
+    terms: Terms,
+) -> tuple[tuple[LanguageModel, Totals], Hidden, PerToken]:
+    """`sums` plus the head's gradient and the batch's totals; the gradient of `hidden`; and the log-probabilities.
+
+    `others` are the old and the reference policy's. A token's loss needs no other token, so each chunk's gradient is
+    taken at once, and its logits are neither stored nor computed again.
     """
+    name = "embed_tokens" if policy.decoder.lm_head is None else "lm_head"
 
-    temperature: float = 1.0
-    clip: tuple[float, float] | None = None
-    kl: float = 0.0
-    correction_cap: float = 0.0
+    def head_of(weights: LanguageModel) -> LanguageModel:
+        return map_weights(lambda path, param: param[...] if name in path else None, trained(weights))
 
-    def terms(self, first: bool) -> "Terms":
-        low, high = self.clip or (1, 1)
-        options = (np.float32(option) if option else None for option in (self.kl, self.correction_cap))
-        return Terms(np.float32(self.temperature), np.float32(low), np.float32(high), np.bool_(first), *options)
+    def loss_of(head: LanguageModel, hidden: Hidden, chunk: Batch, others: Any) -> tuple[Array, Any]:
+        logprobs = _score(fill(head, policy), hidden, chunk, allowed, terms.temperature)
+        totals = totals_of(logprobs, others[0], others[1], chunk, terms)
+        return totals.loss, (totals, logprobs)
 
+    def visit(sums: Any, chunk: Batch, hidden: Hidden, others: Any) -> Any:
+        gradient = jax.grad(loss_of, (0, 1), has_aux=True)
+        (d_head, d_hidden), (totals, logprobs) = gradient(head_of(policy), hidden, chunk, others)
+        return (sharded(optax.tree.add(sums[0], d_head)), sums[1].plus(totals)), (d_hidden, logprobs)
 
-class Terms(NamedTuple):
-    """An objective as arrays, so that SFT and RL share one program. An option that is off is None, and no part of it.
-
-    In a batch's `first` update the old policy is the current one. The ratio is then 1, and the surrogate's gradient
-    is that of the weighted likelihood.
-    """
-
-    temperature: AnyArray
-    clip_low: AnyArray
-    clip_high: AnyArray
-    first: AnyArray
-    kl: AnyArray = None
-    correction_cap: AnyArray = None
-
-
-class Totals(NamedTuple):
-    """Over the tokens with a weight. The gap is between the sampler's log-probabilities and the trainer's."""
-
-    loss: Array  # Of the surrogate, with the KL term.
-    likelihood_loss: Array
-    kl: Array
-    tokens: Array
-    clipped: Array
-    gap: Array
-    gap_max: Array
-
-    def plus(self, other: "Totals") -> "Totals":
-        return Totals(*map(jnp.add, self, other))._replace(gap_max=jnp.maximum(self.gap_max, other.gap_max))
-
-
-def totals_of(logprobs: PerToken, old: PerToken, reference: PerToken | None, batch: Batch, terms: Terms) -> Totals:
-    """The objective on one batch, from the log-probabilities of the current, the old and the reference policy."""
-    weights = corrected = jnp.asarray(batch.weights)
-    old = jnp.where(terms.first, jax.lax.stop_gradient(logprobs), old)
-    if terms.correction_cap is not None:
-        ratio = jnp.exp(jnp.where(weights != 0, old - batch.sampled_logprobs, 0))
-        corrected = weights * jnp.minimum(ratio, terms.correction_cap)
-    loss, clipped = clipped_loss(logprobs, old, corrected, terms.clip_low, terms.clip_high)
-    kl = jnp.zeros(())
-    if reference is not None:
-        kl = kl_loss(logprobs, reference, jnp.asarray(batch.kl_weights))
-        loss += terms.kl * kl
-    gap = jnp.where(weights != 0, jnp.abs(logprobs - batch.sampled_logprobs), 0)
-    return Totals(
-        loss, likelihood_loss(logprobs, weights), kl, (weights != 0).sum(), clipped.sum(), gap.sum(), gap.max()
+    zeros = (jnp.zeros_like(hidden), jnp.zeros(batch.at.shape))
+    (head, totals), results = _over_chunks(
+        visit, (head_of(sums[0]), sums[1]), zeros, batch, (hidden, others), len(allowed)
     )
+    return (fill(head, sums[0]), totals), *results
 
 
-def target_logprobs(
-    policy: LanguageModel, batch: Batch, allowed: Bool[Array, " vocab"], temperature: float | Array, remat: bool = False
-) -> PerToken:
-    """Each target's log-probability as the sampler defines it, and 0 where there is no weight."""
-    hidden, _ = policy(batch.inputs, remat)
-    hidden = jnp.take_along_axis(hidden, batch.at[..., None], 1)
-    weighted = jnp.asarray(batch.weights != 0)
-    if batch.kl_weights is not None:
-        weighted |= batch.kl_weights != 0
-
-    def score(hidden: Array, targets: Array, weighted: Array) -> Array:
-        logprobs = log_softmax(policy.decoder.logits(hidden), allowed, temperature)
-        # A masked sum, unlike a gather, needs no more than a scalar from each shard of the vocabulary.
-        return jnp.where((jnp.arange(len(allowed)) == targets[..., None]) & weighted[..., None], logprobs, 0).sum(-1)
-
-    rows, length = weighted.shape
-    if length * len(allowed) <= LOGITS_PER_ROW:
-        return score(hidden, jnp.asarray(batch.targets), weighted)
-
-    @jax.checkpoint
-    def score_if_weighted(chunk: tuple[Array, Array, Array]) -> Array:
-        return jax.lax.cond(chunk[2].any(), score, lambda *_: jnp.zeros(chunk[2].shape), *chunk)
-
-    size = math.gcd(length, 1 << (LOGITS_PER_ROW // len(allowed)).bit_length() - 1)
-    chunks = tuple(x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, batch.targets, weighted))
-    return jax.lax.map(score_if_weighted, chunks).swapaxes(0, 1).reshape(rows, length)
+def _scored(batch: Batch) -> Bool[Array, "rows length"]:
+    scored = jnp.asarray(batch.weights != 0)
+    return scored if batch.kl_weights is None else scored | (batch.kl_weights != 0)
 
 
-def likelihood_loss(logprobs: PerToken, weights: PerToken) -> Float[Array, ""]:
-    return -(weights * logprobs).sum()
+def _score(policy: LanguageModel, hidden: Hidden, batch: Batch, allowed: Allowed, temperature: Any) -> PerToken:
+    logprobs = log_softmax(policy.decoder.logits(hidden), allowed, temperature)
+    # A masked sum, unlike a gather, needs no more than a scalar from each shard of the vocabulary.
+    chosen = (jnp.arange(len(allowed)) == batch.targets[..., None]) & _scored(batch)[..., None]
+    return jnp.where(chosen, logprobs, 0).sum(-1)
 
 
-def clipped_loss(
-    logprobs: PerToken, old_logprobs: PerToken, weights: PerToken, low: float | Array, high: float | Array
-) -> tuple[Float[Array, ""], Bool[Array, "rows length"]]:
-    """Minus the clipped surrogate, and where the clip binds. A weight is an advantage over a positive normalizer."""
-    ratio = jnp.exp(jnp.where(weights != 0, logprobs - old_logprobs, 0))  # Masked first: 0 * inf would be NaN.
-    free, clipped = ratio * weights, jnp.clip(ratio, 1 - low, 1 + high) * weights
-    binds = clipped < free
-    return -jnp.where(binds, clipped, free).sum(), binds
+def _over_chunks(
+    visit: Callable[..., Any], carry: T, zeros: Any, batch: Batch, arrays: tuple[Any, ...], vocab: int
+) -> tuple[T, Any]:
+    """Scans `visit(carry, batch, *arrays)` along the rows, up to the last weight. Past it, `zeros` stay."""
+    length = batch.at.shape[1]
+    most = min(LONGEST_CHUNK, 1 << (LOGITS_PER_ROW // vocab).bit_length() - 1)
+    size = math.ceil(length / math.ceil(length / most))
+    pad = lambda x: jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))  # noqa: E731
+    given, zeros = jax.tree.map(pad, ((batch._replace(inputs=None), *arrays), zeros))
 
+    def step(index: Array, state: tuple[T, Any]) -> tuple[T, Any]:
+        def take(whole: Array) -> Array:
+            return jax.lax.dynamic_slice_in_dim(whole, index * size, size, 1)
 
-def kl_loss(logprobs: PerToken, reference: PerToken, weights: PerToken) -> Float[Array, ""]:
-    """The k3 estimator, r - log r - 1, where r is the reference's probability over the policy's."""
-    log_ratio = jnp.where(weights != 0, reference - logprobs, 0)
-    return (weights * (jnp.expm1(log_ratio) - log_ratio)).sum()
+        def put(whole: Array, part: Array) -> Array:
+            return constrain(jax.lax.dynamic_update_slice_in_dim(whole, part, index * size, 1), "batch")
+
+        carry, parts = visit(state[0], *jax.tree.map(take, given))
+        return carry, jax.tree.map(put, state[1], parts)
+
+    carry, results = jax.lax.fori_loop(0, -(-_scored(batch).sum(1).max() // size), step, (carry, zeros))
+    return carry, jax.tree.map(lambda whole: whole[:, :length], results)

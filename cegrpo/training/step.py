@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool
 
 from cegrpo import hosts
 from cegrpo.training import flops
-from cegrpo.training.losses import Objective, PerToken, Terms, Totals, target_logprobs, totals_of
+from cegrpo.training.losses import chunked_logprobs, head_gradients, hidden_states
+from cegrpo.training.objective import Objective, PerToken, Terms, Totals
 from cegrpo.training.optimizer import AdamW, State, sharded, start, update, zeros_like
 from cegrpo.training.packing import Batch, Shape, pack, places
 from cegrpo.trees import Tree
@@ -167,10 +168,7 @@ def _for_compute(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:
 
 @jax.jit
 def no_sums(policy: LanguageModel) -> _Sums:
-    zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-    return zeros_like(policy), Totals(
-        loss=zero, likelihood_loss=zero, kl=zero, tokens=none, clipped=none, gap=zero, gap_max=zero
-    )
+    return zeros_like(policy), Totals.zero()
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "remat"), donate_argnames="sums")
@@ -185,15 +183,16 @@ def accumulate(
     remat: bool,
     reference_logprobs: PerToken | None = None,
 ) -> tuple[_Sums, PerToken]:
-    def loss_of(part: LanguageModel) -> tuple[Array, tuple[Totals, PerToken]]:
-        logprobs = target_logprobs(_for_compute(fill(part, policy), dtype), batch, allowed, terms.temperature, remat)
-        totals = totals_of(logprobs, old_logprobs, reference_logprobs, batch, terms)
-        return totals.loss, (totals, logprobs)
+    def forward(part: LanguageModel) -> Array:
+        return hidden_states(_for_compute(fill(part, policy), dtype), batch, remat)
 
-    gradients, (totals, logprobs) = jax.grad(loss_of, has_aux=True)(trained(policy))
-    return (sharded(optax.tree.add(sums[0], gradients)), sums[1].plus(totals)), constrain(logprobs, "batch")
+    hidden, backward = jax.vjp(forward, trained(policy))
+    (gradients, totals), d_hidden, logprobs = head_gradients(
+        sums, _for_compute(policy, dtype), hidden, batch, (old_logprobs, reference_logprobs), allowed, terms
+    )
+    return (sharded(optax.tree.add(gradients, *backward(d_hidden))), totals), constrain(logprobs, "batch")
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def score(policy: LanguageModel, batch: Batch, allowed: Array, temperature: Array, dtype: DTypeLike) -> PerToken:
-    return constrain(target_logprobs(_for_compute(policy, dtype), batch, allowed, temperature), "batch")
+    return constrain(chunked_logprobs(_for_compute(policy, dtype), batch, allowed, temperature), "batch")

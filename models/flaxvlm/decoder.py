@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from flaxvlm.blocked import SAVED
 from flaxvlm.layers import Linear, RMSNorm, Table
 from flaxvlm.rotary import Rotary, Rotation
 from flaxvlm.sharding import constrain
@@ -15,6 +16,12 @@ from flaxvlm.sharding import constrain
 # (layer index, queries, keys, values) -> attended values. The caller decides what a query sees: a tree, or a cache.
 Attend = Callable[[Array, Array, Array, Array], Array]
 KeysValues = tuple[Float[Array, "layers batch length kv_heads dim"], Float[Array, "layers batch length kv_heads dim"]]
+
+# Without remat, a layer keeps the results of its matmuls and of attention. What lies between is elementwise, and
+# cheaper to fuse into the backward pass than to copy in and out of the scan's stack.
+_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable, jax.checkpoint_policies.save_only_these_names(SAVED)
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +110,7 @@ class Decoder(nnx.Module):
             x, keys_values = layer(x, rotate, attend, index)
             return constrain(after_layer(index, x), "batch"), keys_values
 
-        body = jax.checkpoint(step, prevent_cse=False) if remat else step
+        body = jax.checkpoint(step, prevent_cse=False, policy=None if remat else _PRODUCTS)
         x, keys_values = jax.lax.scan(body, constrain(x, "batch"), (self.layers, jnp.arange(self.config.layers)))
         return self.norm(x), keys_values
 
@@ -111,7 +118,8 @@ class Decoder(nnx.Module):
         """In float32, whatever the weights' dtype."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         matrix = head.weight[...].astype(hidden.dtype)
-        logits = jnp.einsum("btd,vd->btv", hidden, matrix, preferred_element_type=jnp.float32)
+        logits = jnp.einsum("td,vd->tv", jax.lax.collapse(hidden, 0, 2), matrix, preferred_element_type=jnp.float32)
+        logits = logits.reshape(*hidden.shape[:2], -1)
         if head.adapter is not None:
             logits = head.adapter.add_to_logits(logits, hidden)
         return constrain(logits, "batch", None, "vocab")

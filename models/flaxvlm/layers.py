@@ -99,7 +99,9 @@ class Linear(nnx.Module):
         self.adapter: Any = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype))
+        # With one axis of tokens, XLA on a CPU takes the weight's gradient without a transposed copy of an activation.
+        y = jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]), self.weight[...].astype(x.dtype))
+        y = y.reshape(*x.shape[:-1], y.shape[-1])
         if self.adapter is not None:
             y += self.adapter(x)
         return y if self.bias is None else y + self.bias[...]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import plain
-from cegrpo.training.losses import totals_of
+from cegrpo.training.objective import totals_of
 from cegrpo.training.packing import Batch, Shape
 from cegrpo.training.step import Objective, Trainer
 from cegrpo.trees import Branch, Tree
