@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from cegrpo.sampling.tokens import log_softmax
@@ -15,12 +16,15 @@ from cegrpo.training.optimizer import sharded
 from cegrpo.training.packing import Batch
 from flaxvlm.layers import fill, map_weights, trained
 from flaxvlm.model import LanguageModel
-from flaxvlm.sharding import constrain
+from flaxvlm.sharding import constrain, copies, row_shards
 
 __all__ = ["chunked_logprobs", "head_gradients", "hidden_states", "likelihood_loss", "target_logprobs"]
 
 LOGITS_PER_ROW = 1 << 27  # Half a gigabyte of float32 at a time.
 LONGEST_CHUNK = 512
+# In bfloat16, adding a chunk's gradient to the head's takes as long as the matmuls of 500 tokens. So a device with
+# fewer rows than this takes longer chunks, as if it had as many.
+BFLOAT16_ROWS = 4
 
 Hidden = Float[Array, "rows length width"]
 Allowed = Bool[Array, " vocab"]
@@ -39,11 +43,13 @@ def target_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, tempe
 
 def chunked_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: Array) -> PerToken:
     """The same in bounded memory, and with no gradient."""
+    hidden = hidden_states(policy, batch)
+    policy = _with_copied_head(policy, len(hidden), hidden.dtype)
 
     def visit(_: None, chunk: Batch, hidden: Hidden) -> tuple[None, PerToken]:
         return None, _score(policy, hidden, chunk, allowed, temperature)
 
-    return _over_chunks(visit, None, jnp.zeros(batch.at.shape), batch, (hidden_states(policy, batch),), len(allowed))[1]
+    return _over_chunks(visit, None, jnp.zeros(batch.at.shape), batch, (hidden,), len(allowed))[1]
 
 
 def head_gradients(
@@ -60,7 +66,7 @@ def head_gradients(
     `others` are the old and the reference policy's. A token's loss needs no other token, so each chunk's gradient is
     taken at once, and its logits are neither stored nor computed again.
     """
-    name = "embed_tokens" if policy.decoder.lm_head is None else "lm_head"
+    name, policy = _head_name(policy), _with_copied_head(policy, len(hidden), hidden.dtype)
 
     def head_of(weights: LanguageModel) -> LanguageModel:
         return map_weights(lambda path, param: param[...] if name in path else None, trained(weights))
@@ -73,13 +79,32 @@ def head_gradients(
     def visit(sums: Any, chunk: Batch, hidden: Hidden, others: Any) -> Any:
         gradient = jax.grad(loss_of, (0, 1), has_aux=True)
         (d_head, d_hidden), (totals, logprobs) = gradient(head_of(policy), hidden, chunk, others)
-        return (sharded(optax.tree.add(sums[0], d_head)), sums[1].plus(totals)), (d_hidden, logprobs)
+        return (optax.tree.add(sums[0], d_head), sums[1].plus(totals)), (d_hidden, logprobs)
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(batch.at.shape))
-    (head, totals), results = _over_chunks(
-        visit, (head_of(sums[0]), sums[1]), zeros, batch, (hidden, others), len(allowed)
-    )
-    return (fill(head, sums[0]), totals), *results
+    start = head_of(_with_copied_head(optax.tree.zeros_like(sums[0]), len(hidden), jnp.float32))
+    (own, totals), results = _over_chunks(visit, (start, sums[1]), zeros, batch, (hidden, others), len(allowed))
+    head = jax.tree.map(lambda earlier, more: earlier + more.reshape(-1, *earlier.shape).sum(0), head_of(sums[0]), own)
+    return (fill(sharded(head), sums[0]), totals), *results
+
+
+def chunk_size(shape: tuple[int, ...], vocab: int, dtype: DTypeLike) -> int:
+    """The targets of each row that are scored at a time, for a batch of `shape` on the current mesh."""
+    rows, length = shape
+    most = min(LONGEST_CHUNK, 1 << (LOGITS_PER_ROW // vocab).bit_length() - 1)
+    if dtype == jnp.bfloat16:
+        most *= max(BFLOAT16_ROWS * row_shards(rows) // rows, 1)
+    return math.ceil(length / math.ceil(length / most))
+
+
+def _head_name(policy: LanguageModel) -> str:
+    return "embed_tokens" if policy.decoder.lm_head is None else "lm_head"
+
+
+def _with_copied_head(policy: LanguageModel, rows: int, dtype: DTypeLike) -> LanguageModel:
+    """Or each chunk would cast the head, gather it, and sum its gradient over the devices."""
+    name = f"{_head_name(policy)}.weight"
+    return map_weights(lambda path, p: copies(p[...].astype(dtype), rows, "vocab") if name in path else p[...], policy)
 
 
 def _scored(batch: Batch) -> Bool[Array, "rows length"]:
@@ -99,8 +124,7 @@ def _over_chunks(
 ) -> tuple[T, Any]:
     """Scans `visit(carry, batch, *arrays)` along the rows, up to the last weight. Past it, `zeros` stay."""
     length = batch.at.shape[1]
-    most = min(LONGEST_CHUNK, 1 << (LOGITS_PER_ROW // vocab).bit_length() - 1)
-    size = math.ceil(length / math.ceil(length / most))
+    size = chunk_size(batch.at.shape, vocab, arrays[0].dtype)
     pad = lambda x: jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))  # noqa: E731
     given, zeros = jax.tree.map(pad, ((batch._replace(inputs=None), *arrays), zeros))
 

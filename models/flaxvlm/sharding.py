@@ -84,12 +84,17 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return x if mesh.empty else jax.lax.with_sharding_constraint(x, partition(mesh, x.shape, axes))
 
 
+def row_shards(rows: int) -> int:
+    """The parts into which the mesh that `jax.set_mesh` set splits a batch."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if mesh.empty or rows % shard_count(mesh, "batch") else shard_count(mesh, "batch")
+
+
 def copies(x: jax.Array, rows: int, *axes: str | None) -> jax.Array:
-    """`x` along a new first axis, once for each shard of a batch of `rows`.
+    """`x` along a new first axis, once for each shard of a batch of `rows`, or as it is if there is only one.
 
     So a weight is gathered once, however often it is then used. Its gradient adds up on each device, and is summed over
     them once.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    count = 1 if mesh.empty or rows % shard_count(mesh, "batch") else shard_count(mesh, "batch")
-    return constrain(jax.numpy.broadcast_to(x, (count, *x.shape)), "batch", *axes)
+    count = row_shards(rows)
+    return x if count == 1 else constrain(jax.lax.broadcast(x, (count,)), "batch", *axes)

@@ -59,6 +59,15 @@ def test_a_decode_counts_the_weights_the_caches_and_the_state_beside_them():
     assert bytes_per_chip(decode.beside) == pytest.approx((12 * weights + token * 16384) / 4 + tower, 1e-3)
 
 
+def test_online_forks_share_the_prompts_program_and_count_the_kept_cache_and_the_reference():
+    plain, online = (programs(rig_of("paper", **changes)) for changes in ({}, {"rl.prefixes": "online", "rl.kl": 0.1}))
+    (decode,) = [program for program in online if program.kind == "decode" and program.name != "decode (evaluation)"]
+    frozen = [program for program in plain if program.name == "decode (RL)"][-1]
+    kept, reference = 65536 * 36 * 2 * 8 * 128 * 2 / 4, bytes_per_chip(decode.arguments[0])
+    assert bytes_per_chip(decode.beside) - bytes_per_chip(frozen.beside) == pytest.approx(kept + reference, 1e-3)
+    assert {program.name for program in online if program.kind == "step"} == {"step (SFT)", "step (RL)", "reference"}
+
+
 def test_a_frozen_base_that_the_sampler_shares_counts_once():
     rig = rig_of("colab", devices=1)
     decode = next(program for program in programs(rig) if program.kind == "decode")
@@ -139,7 +148,7 @@ def test_thirty_varied_batches_compile_only_the_listed_programs_and_each_once(ti
     try:
         for number in range(30):
             starts = dict(enumerate(varied_start(rng) for _ in range(rng.integers(1, 6))))
-            sampled = rollouts.sample(state.policy, starts, 2, rollout_decoding(config), (number,))
+            (sampled,) = rollouts.sample_in_parts(state.policy, starts, 2, rollout_decoding(config), (number,))
             trees = [Tree(g[0].trunk, tuple(Branch(c.ids, 1.0, c.logprobs) for c in g)) for _, g in sampled.values()]
             objective = step.Objective(0.7, (0.2, 0.28)) if number % 2 else step.Objective()
             state, _ = trainer.step(state, trees, objective, 1e-5 * number, updates=1 + number % 3 // 2)
