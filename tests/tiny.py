@@ -1,4 +1,4 @@
-"""A tiny Qwen3-VL folder with random weights, written without torch or any third-party file."""
+"""Tiny model folders with random weights, written without torch or any third-party file."""
 
 import json
 import tempfile
@@ -10,8 +10,8 @@ from tokenizers import pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import flaxvlm
-from flaxvlm import qwen3vl
 from flaxvlm.layers import map_weights
+from flaxvlm.pretrained import abstract_model
 
 VOCAB_SIZE = 384
 SPECIAL = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"]
@@ -69,9 +69,8 @@ def tiny_config(tied=True):
 
 def write_tiny_model(folder, tied=True, seed=0):
     """Writes a Hugging Face folder and returns its path. An image becomes 4 to 16 tokens."""
-    config, rng = tiny_config(tied), np.random.default_rng(seed)
     files = {
-        "config.json": config,
+        "config.json": tiny_config(tied),
         "generation_config.json": {"eos_token_id": [IDS["im_end"], IDS["endoftext"]], "pad_token_id": IDS["endoftext"]},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -90,6 +89,47 @@ def write_tiny_model(folder, tied=True, seed=0):
         },
     }
 
+    tokenizer = _byte_tokenizer([f"<|{name}|>" for name in SPECIAL])
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return _write(folder, files, CHAT_TEMPLATE, tokenizer, seed)
+
+
+def write_tiny_smolvlm(folder):
+    """An image becomes 8 x 8 patches, and 4 tokens."""
+    special = ["<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>", "<row_1_col_1>"]
+    sizes = {"num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 3}
+    text = {"num_key_value_heads": 1, "head_dim": 8, "rms_norm_eps": 1e-5, "rope_theta": 1000, "pad_token_id": 256}
+    files = {
+        "config.json": {
+            "model_type": "idefics3",
+            "tie_word_embeddings": False,
+            "image_token_id": 256 + special.index("<image>"),
+            "scale_factor": 4,
+            "text_config": {"model_type": "llama", "vocab_size": 272, **sizes, **text},
+            "vision_config": {**sizes, "image_size": 32, "patch_size": 4, "layer_norm_eps": 1e-6},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": special[0]},
+        "processor_config.json": {"processor_class": "Idefics3Processor", "image_seq_len": 4},
+        "preprocessor_config.json": {
+            "image_processor_type": "Idefics3ImageProcessor",
+            "do_image_splitting": True,
+            "size": {"longest_edge": 128},
+            "max_image_size": {"longest_edge": 32},
+            "resample": 1,
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+        },
+    }
+    template = (
+        "{% for message in messages %}User:{% for part in message.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>{% endfor %}Assistant:"
+    )
+    return _write(folder, files, template, _byte_tokenizer(special), seed=0)
+
+
+def _write(folder, files, template, tokenizer, seed):
+    rng = np.random.default_rng(seed)
+
     def random(path, param):
         """No norm is the identity and no bias is zero, so that leaving out any of them shows."""
         if path.endswith("bias") or "norm" in path:
@@ -99,17 +139,16 @@ def write_tiny_model(folder, tied=True, seed=0):
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in files.items():
             Path(scratch, name).write_text(json.dumps(content), encoding="utf-8")
-        Path(scratch, "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
-        _byte_tokenizer().save(str(Path(scratch, "tokenizer.json")))
-        flaxvlm.export(map_weights(random, qwen3vl.build(config)), flaxvlm.load_processor(scratch), folder)
+        Path(scratch, "chat_template.jinja").write_text(template, encoding="utf-8")
+        tokenizer.save(str(Path(scratch, "tokenizer.json")))
+        flaxvlm.export(map_weights(random, abstract_model(scratch)), flaxvlm.load_processor(scratch), folder)
     return Path(folder)
 
 
-def _byte_tokenizer():
+def _byte_tokenizer(special):
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in SPECIAL])
-    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_special_tokens(special)
     return tokenizer

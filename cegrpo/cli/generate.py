@@ -1,24 +1,55 @@
-"""`cegrpo generate`."""
+"""`cegrpo generate` and `cegrpo verify`, which take a model and no config."""
 
 import argparse
 from pathlib import Path
 
 from cegrpo.cli.command import Commands, Output, add_command
 
+_MODEL = "a folder, a hub id, or playground"
+
 
 def add(commands: Commands) -> None:
     parser = add_command(commands, "generate", "give one greedy response", _generate)
-    parser.add_argument("--model", required=True, help="a folder, a hub id, or playground")
+    parser.add_argument("--model", required=True, help=_MODEL)
     parser.add_argument("--image", type=Path)
     parser.add_argument("--question", required=True)
     parser.add_argument("--plain", action="store_true", help="leave out the Code-CoT instruction")
     parser.add_argument("--max_new_tokens", type=int, default=2048)
 
+    parser = add_command(commands, "verify", "check the port against transformers on a checkpoint", _verify)
+    parser.add_argument("--model", required=True, help=_MODEL)
+    parser.add_argument("--image", type=Path, required=True)
+    parser.add_argument("--question", default="Describe this image in detail.")
+    parser.add_argument("--max_new_tokens", type=int, default=32)
+    parser.add_argument("--tolerance", type=float, default=1e-3, help="for the difference of any logit (default: 1e-3)")
+
 
 def _generate(args: argparse.Namespace) -> Output:
-    if args.max_new_tokens < 1:
-        raise ValueError(f"--max_new_tokens must be above 0, not {args.max_new_tokens}")
+    _require_positive(args, "max_new_tokens")
     from cegrpo.generation import generate
 
     result = generate(args.model, args.question, args.image, args.plain, args.max_new_tokens)
     return result, result["text"]
+
+
+def _verify(args: argparse.Namespace) -> Output:
+    _require_positive(args, "max_new_tokens", "tolerance")
+    from cegrpo.verification import verify
+
+    found = verify(args.model, args.image, args.question, args.max_new_tokens, args.tolerance)
+    args.status = int(not found["passed"])
+    lines = {
+        "same_prompt": f"{found['prompt_tokens']} prompt ids",
+        "close_logits": f"logits, up to {found['largest_logit']:.3g}, differ by {found['logit_error']:.1e} at most",
+        "same_tokens": f"{found['tokens']} greedy tokens",
+    }
+    verdicts = [f"{'ok' if found[check] else 'DIFFERENT':9} {line}" for check, line in lines.items()]
+    return found, "\n".join(
+        [*verdicts, f"here:         {found['text']!r}", f"transformers: {found['reference_text']!r}"]
+    )
+
+
+def _require_positive(args: argparse.Namespace, *flags: str) -> None:
+    for flag in flags:
+        if not getattr(args, flag) > 0:
+            raise ValueError(f"--{flag} must be above 0, not {getattr(args, flag)}")

@@ -1,6 +1,7 @@
 """The text decoder: pre-norm layers with grouped-query attention and a gated MLP, stacked for a scan."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 
 import jax
@@ -11,11 +12,15 @@ from jaxtyping import Array, Float, Int
 from flaxvlm.blocked import SAVED
 from flaxvlm.layers import Linear, RMSNorm, Table
 from flaxvlm.rotary import Rotary, Rotation
-from flaxvlm.sharding import constrain
+from flaxvlm.sharding import constrain, copies, row_shards
 
 # (layer index, queries, keys, values) -> attended values. The caller decides what a query sees: a tree, or a cache.
 Attend = Callable[[Array, Array, Array, Array], Array]
 KeysValues = tuple[Float[Array, "layers batch length kv_heads dim"], Float[Array, "layers batch length kv_heads dim"]]
+
+# With the table split, every device looks up all devices' ids. For the gradient of more than this many, the TPU's
+# compiler first sorts them, which takes it minutes. So each device then gets the whole table, for its own ids.
+UNSORTED_IDS = 16384
 
 # Without remat, a layer keeps the results of its matmuls and of attention. What lies between is elementwise, and
 # cheaper to fuse into the backward pass than to copy in and out of the scan's stack.
@@ -36,6 +41,7 @@ class DecoderConfig:
     epsilon: float
     rotary: Rotary
     tied: bool
+    qk_norm: bool = True
 
 
 class SelfAttention(nnx.Module):
@@ -45,8 +51,8 @@ class SelfAttention(nnx.Module):
         self.k_proj = Linear(c.width, c.kv_heads * c.head_dim, ("heads", "embed"), stack)
         self.v_proj = Linear(c.width, c.kv_heads * c.head_dim, ("heads", "embed"), stack)
         self.o_proj = Linear(c.heads * c.head_dim, c.width, ("embed", "heads"), stack)
-        self.q_norm = RMSNorm(c.head_dim, c.epsilon, stack)
-        self.k_norm = RMSNorm(c.head_dim, c.epsilon, stack)
+        self.q_norm = RMSNorm(c.head_dim, c.epsilon, stack) if c.qk_norm else nnx.identity
+        self.k_norm = RMSNorm(c.head_dim, c.epsilon, stack) if c.qk_norm else nnx.identity
         self.head_dim = c.head_dim
 
     def project(self, x: Float[Array, "batch length width"], rotate: Rotation) -> tuple[Array, Array, Array]:
@@ -91,7 +97,11 @@ class Decoder(nnx.Module):
 
     def embed(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
         table = self.embed_tokens
-        x = table.weight[...][ids]
+        if ids.size <= UNSORTED_IDS or row_shards(len(ids)) == 1:
+            x = table.weight[...][ids]
+        else:
+            own = copies(table.weight[...], len(ids), "vocab")
+            x = jax.vmap(operator.getitem)(own, ids.reshape(len(own), -1)).reshape(*ids.shape, -1)
         return (x if table.adapter is None else x + table.adapter.rows(ids)).astype(self.norm.weight.dtype)
 
     def __call__(
@@ -115,11 +125,25 @@ class Decoder(nnx.Module):
         return self.norm(x), keys_values
 
     def logits(self, hidden: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
-        """In float32, whatever the weights' dtype."""
+        """In float32, whatever the weights' dtype. The head may have been replaced by its `sharding.copies`."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         matrix = head.weight[...].astype(hidden.dtype)
-        logits = jnp.einsum("td,vd->tv", jax.lax.collapse(hidden, 0, 2), matrix, preferred_element_type=jnp.float32)
+        logits = _project(hidden.reshape(*matrix.shape[:-2], -1, matrix.shape[-1]), matrix)
         logits = logits.reshape(*hidden.shape[:2], -1)
         if head.adapter is not None:
             logits = head.adapter.add_to_logits(logits, hidden)
         return constrain(logits, "batch", None, "vocab")
+
+
+@jax.custom_vjp
+def _project(hidden: Float[Array, "*copies tokens width"], head: Float[Array, "*copies vocab width"]) -> Array:
+    return jnp.einsum("...td,...vd->...tv", hidden, head, preferred_element_type=jnp.float32)
+
+
+def _project_back(operands: tuple[Array, Array], d_logits: Array) -> tuple[Array, Array]:
+    """In the operands' dtype. Left in float32, these two products would take a GPU twice as long."""
+    (hidden, head), d_logits = operands, d_logits.astype(operands[0].dtype)
+    return jnp.einsum("...tv,...vd->...td", d_logits, head), jnp.einsum("...tv,...td->...vd", d_logits, hidden)
+
+
+_project.defvjp(lambda *operands: (_project(*operands), operands), _project_back)

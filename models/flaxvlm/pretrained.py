@@ -20,14 +20,14 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from flaxvlm import qwen3vl
+from flaxvlm import qwen3vl, smolvlm
 from flaxvlm.attention import best_kernel
 from flaxvlm.layers import map_weights, placed
 from flaxvlm.model import Model
 from flaxvlm.prompt import Processor
 from flaxvlm.sharding import make_mesh
 
-FAMILIES: dict[str, ModuleType] = {"qwen3_vl": qwen3vl}
+FAMILIES: dict[str, ModuleType] = {"qwen3_vl": qwen3vl, "idefics3": smolvlm}  # By `model_type`.
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = ["*.json", "*.jinja", "*.txt"]
 FILE_BYTES = 4 << 30
@@ -70,7 +70,7 @@ def read_weights(source: Source, like: T, prefix: str = "") -> T:
         _check_tensors(folder, tensors, _shapes(family, model))
 
         def read(path: str, param: nnx.Param) -> jax.Array:
-            name, dtype = family.tensor_name(prefix + path), param.dtype
+            name, dtype = _tensor_name(family, prefix + path), param.dtype
 
             def shard(index: Any) -> np.ndarray:
                 if not param.stacked:
@@ -87,6 +87,11 @@ def load_processor(source: Source, max_image_tokens: int | None = None) -> Proce
     folder = _folder(source, SIDE_FILES)
     family, config = _family(folder)
     return family.Processor(folder, config, max_image_tokens)
+
+
+def reference_processor(folder: Path) -> Any:
+    """The processor in transformers that should make the same prompts as `load_processor`'s."""
+    return _family(folder)[0].reference_processor(folder)
 
 
 def export(model: Model, processor: Processor, destination: Source, dtype: DTypeLike = jnp.float32) -> None:
@@ -134,14 +139,20 @@ def _family(folder: Path) -> tuple[ModuleType, dict[str, Any]]:
     kind = config.get("model_type", "")
     if kind not in FAMILIES:
         what = "Mixture-of-experts models are" if kind.endswith("moe") else f"The model type {kind!r} is"
-        raise ValueError(f"{what} not supported ({folder}): use a dense Qwen3-VL")
+        raise ValueError(f"{what} not supported ({folder}): use a dense Qwen3-VL, or SmolVLM")
     return FAMILIES[kind], config
+
+
+def _tensor_name(family: ModuleType, path: str) -> str:
+    """The first of the family's patterns that matches replaces the start of a weight's path. {} is the layer."""
+    names = family.TENSOR_NAMES.items()
+    return next(re.sub(pattern, name, path, count=1) for pattern, name in names if re.match(pattern, path))
 
 
 def _tensors(family: ModuleType, model: Model) -> Iterator[tuple[str, tuple[int, ...], nnx.Param, int | None]]:
     """The name, shape, weight and layer of each tensor that the model's files hold."""
     for path, param in nnx.to_flat_state(nnx.state(model)):
-        name = family.tensor_name(".".join(map(str, path)))
+        name = _tensor_name(family, ".".join(map(str, path)))
         if param.stacked:
             yield from ((name.format(layer), param.shape[1:], param, layer) for layer in range(param.shape[0]))
         else:
@@ -171,7 +182,7 @@ def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
 
 def _drop_copied_head(folder: Path, family: ModuleType, tensors: dict[str, Any]) -> None:
     """Some tools save a tied head as well. One row tells such a copy from a head that was trained apart."""
-    head, table = (family.tensor_name(f"language.decoder.{name}.weight") for name in ("lm_head", "embed_tokens"))
+    head, table = (_tensor_name(family, f"language.decoder.{name}.weight") for name in ("lm_head", "embed_tokens"))
     if head in tensors and table in tensors and not np.array_equal(tensors.pop(head)[:1], tensors[table][:1]):
         raise ValueError(f"{head} in {folder} differs from the embeddings: set tie_word_embeddings to false")
 

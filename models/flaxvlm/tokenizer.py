@@ -35,9 +35,12 @@ class Tokenizer:
         self.allowed: Bool[np.ndarray, " vocab"] = np.arange(vocab_size) < len(self._tokenizer)
         self.allowed[list(vision_ids)] = False
 
-    def ban(self, token: str) -> None:
-        """Takes an added token out of `allowed`, if the tokenizer has it."""
-        self.allowed[[index for index, added in self._added.items() if added.content == token]] = False
+    def ban(self, *tokens: str) -> None:
+        """Takes added tokens out of `allowed`, if the tokenizer has them."""
+        self.allowed[[index for index, added in self._added.items() if added.content in tokens]] = False
+
+    def special_ids(self, *tokens: str) -> list[int]:
+        return [self._special[token] for token in tokens]
 
     def encode(self, text: str) -> Int[np.ndarray, " length"]:
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)

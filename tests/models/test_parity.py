@@ -12,7 +12,7 @@ import safetensors.numpy
 import transformers
 
 import flaxvlm
-from flaxvlm import encoding, pretrained, rotary
+from flaxvlm import encoding, patches, pretrained, rotary
 from flaxvlm.attention import attention
 from flaxvlm.layers import LayerNorm, cast, map_weights
 from flaxvlm.qwen3vl import processing, vision
@@ -117,8 +117,8 @@ def in_inputs(**changes):
 
 def in_patches(change):
     def plant(port, patch):
-        patches = port.patches()
-        port.patches = lambda: [change(image, patches[0]) for image in patches]
+        images = port.patches()
+        port.patches = lambda: [change(image, images[0]) for image in images]
 
     return plant
 
@@ -265,8 +265,8 @@ FAULTS = {
     "main merger joins first": in_language_code(LayerNorm, "__call__", norm_in_pieces(64)),
     "DeepStack mergers normalize first": in_language_code(LayerNorm, "__call__", norm_in_pieces(16)),
     "RMSNorm in the tower": in_tower_code(LayerNorm, "__call__", rms_norm),
-    "windows": in_tower_code(vision, "attention", in_windows),
-    "attention beyond the image": in_tower_code(vision, "attention", over_padding),
+    "windows": in_tower_code(patches, "attention", in_windows),
+    "attention beyond the image": in_tower_code(patches, "attention", over_padding),
     "qkv unpacked by head": in_weights("qkv", lambda w: w.reshape(len(w), 2, 3, -1).swapaxes(1, 2).reshape(w.shape)),
     "text theta in the tower": in_config("tower", rotary=rotary.Rotary(rotary.frequencies(5e6, 2) * 2, (0, 0, 1, 1))),
     "tower positions counted in tokens": in_patches(lambda image, _: image._replace(positions=image.positions // 2)),

@@ -1,19 +1,16 @@
 """The dense Qwen3-VL models. Private."""
 
-import re
-from typing import Any
-
 from flaxvlm.decoder import Decoder
 from flaxvlm.model import LanguageModel, Model
-from flaxvlm.qwen3vl.config import decoder_config, vision_config
-from flaxvlm.qwen3vl.processing import Processor
+from flaxvlm.qwen3vl.config import text_config, vision_config
+from flaxvlm.qwen3vl.processing import Processor, reference_processor
 from flaxvlm.qwen3vl.sizes import published_config
 from flaxvlm.qwen3vl.vision import Connector, Tower
+from flaxvlm.settings import Json
 
-__all__ = ["Processor", "build", "published_config", "tensor_name"]
+__all__ = ["TENSOR_NAMES", "Processor", "build", "published_config", "reference_processor"]
 
-# From the start of a weight's path to the start of its tensor's name. The first match counts; {} is the layer.
-_NAMES = {
+TENSOR_NAMES = {
     r"language\.decoder\.lm_head": "lm_head",
     r"language\.decoder\.layers": "model.language_model.layers.{}",
     r"language\.decoder": "model.language_model",
@@ -26,12 +23,7 @@ _NAMES = {
 }
 
 
-def build(config: dict[str, Any]) -> Model:
+def build(config: Json) -> Model:
     """The abstract model that a config.json describes."""
     vision = vision_config(config)
-    return Model(Tower(vision), LanguageModel(Connector(vision), Decoder(decoder_config(config))))
-
-
-def tensor_name(path: str) -> str:
-    """The name of the weight at `path` in Hugging Face files."""
-    return next(re.sub(pattern, name, path, count=1) for pattern, name in _NAMES.items() if re.match(pattern, path))
+    return Model(Tower(vision), LanguageModel(Connector(vision), Decoder(text_config(config))))

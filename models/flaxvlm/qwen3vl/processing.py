@@ -1,6 +1,5 @@
 """Qwen3-VL's prompts: an image's size and patches, and the three position axes. All of it runs on the host."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,11 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
+from flaxvlm.patches import cut
 from flaxvlm.prompt import Prompt, to_rgb
 from flaxvlm.qwen3vl.config import vision_config
 from flaxvlm.qwen3vl.vision import Patches
+from flaxvlm.settings import image_settings, stop_ids
 from flaxvlm.tokenizer import Tokenizer
 
 MAX_ASPECT_RATIO = 200
@@ -28,11 +29,7 @@ class Processor:
         self._image_id = config["image_token_id"]
         self._token_side = self._vision.patch_size * self._vision.merge
 
-        names = ("preprocessor_config.json", "processor_config.json", "generation_config.json")
-        self._files = {name: json.loads((folder / name).read_bytes()) for name in names if (folder / name).exists()}
-        copies = list(filter(None, [self._files.get(names[1], {}).get("image_processor"), self._files.get(names[0])]))
-        if not copies:
-            raise FileNotFoundError(f"{folder} has no {names[0]}")
+        self._files, copies = image_settings(folder)
         settings = copies[0]
         self._mean, self._std = (np.array(settings[key], np.float32) for key in ("image_mean", "image_std"))
         size = settings.get("size") or {}  # Despite their names, these edges are areas.
@@ -47,10 +44,8 @@ class Processor:
             copy["size"] = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
             copy.update({key: value for key, value in limits.items() if key in copy})
 
-        stop = self._files.pop(names[2], {}).get("eos_token_id")
-        stop_ids = [stop] if isinstance(stop, int) else stop or []
         vision_ids = [config[f"{name}_token_id"] for name in ("image", "video", "vision_start", "vision_end")]
-        self.tokenizer = Tokenizer(folder, config["text_config"]["vocab_size"], stop_ids, vision_ids)
+        self.tokenizer = Tokenizer(folder, config["text_config"]["vocab_size"], stop_ids(folder), vision_ids)
         self.tokenizer.ban("<|vision_pad|>")  # The config does not give its id.
 
     def changed_files(self) -> dict[str, Any]:
@@ -74,10 +69,7 @@ class Processor:
     def _patches(self, pixels: Int[np.ndarray, "height width 3"]) -> Patches:
         size, merge, side = self._vision.patch_size, self._vision.merge, self._vision.table_side
         rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
-        grid = np.indices((rows, columns), np.int32).reshape(2, rows // merge, merge, columns // merge, merge)
-        row, column = grid.swapaxes(2, 3).reshape(2, -1)
-        values = pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)[row, column]
-        values = ((values / 255).astype(np.float32) - self._mean[:, None, None]) / self._std[:, None, None]
+        values, row, column = cut(pixels, size, merge, self._mean, self._std)
         (ys, y_weights), (xs, x_weights) = neighbours(rows, side), neighbours(columns, side)
         return Patches(
             values=np.repeat(values, self._vision.frames, axis=1).reshape(len(row), -1),
@@ -115,3 +107,24 @@ def positions(before: int, rows: int, columns: int, after: int) -> Int[np.ndarra
     image = before + np.indices((1, rows, columns)).reshape(3, -1)
     head, tail = np.arange(before), before + max(rows, columns) + np.arange(after)
     return np.concatenate([np.tile(head, (3, 1)), image, np.tile(tail, (3, 1))], 1).T.astype(np.int32)
+
+
+def reference_processor(folder: Path) -> Any:
+    """transformers' own processor for the same prompts, less its part for videos, which needs torchvision."""
+    import transformers
+
+    class StillImages(transformers.Qwen3VLProcessor):
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return ["image_processor", "tokenizer"]
+
+        def __init__(self, **parts: Any) -> None:
+            transformers.ProcessorMixin.__init__(self, **parts)
+            for name in ("image_pad", "video_pad", "vision_start", "vision_end"):
+                attribute, token = f"{name.removesuffix('_pad')}_token", f"<|{name}|>"
+                setattr(self, attribute, token)
+                setattr(self, f"{attribute}_id", parts["tokenizer"].convert_tokens_to_ids(token))
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    return StillImages(image_processor=images, tokenizer=tokenizer, chat_template=tokenizer.chat_template)

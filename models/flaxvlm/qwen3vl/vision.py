@@ -1,6 +1,5 @@
 """Qwen3-VL's vision tower, and the mergers that connect it to the decoder."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from flaxvlm.attention import attention
-from flaxvlm.layers import LayerNorm, Linear, Table, weight
+from flaxvlm.layers import LayerNorm, Linear, Table
+from flaxvlm.patches import PatchEmbed, within_images
 from flaxvlm.qwen3vl.config import VisionConfig
 from flaxvlm.rotary import Rotation
 from flaxvlm.sharding import constrain
@@ -25,18 +24,6 @@ class Patches(NamedTuple):
     positions: Int[ArrayLike, "... patches 2"]  # Row and column.
     table_rows: Int[ArrayLike, "... patches 4"]  # The learned positions around this patch,
     table_weights: Float[ArrayLike, "... patches 4"]  # and their bilinear weights.
-
-
-class PatchEmbed(nnx.Module):
-    """A 3-D convolution whose stride is its kernel, and so one matmul."""
-
-    def __init__(self, c: VisionConfig) -> None:
-        self.weight = weight((c.width, 3, c.frames, c.patch_size, c.patch_size), ("embed", None, None, None, None))
-        self.bias = weight((c.width,), (None,))
-
-    def __call__(self, values: Float[Array, "batch patches values"]) -> Float[Array, "batch patches width"]:
-        kernel = self.weight[...].reshape(-1, values.shape[-1])
-        return jnp.einsum("bpi,oi->bpo", values.astype(kernel.dtype), kernel) + self.bias[...]
 
 
 class Block(nnx.Module):
@@ -64,7 +51,7 @@ class Tower(nnx.Module):
         self.patches_per_token = config.merge**2
         self.feature_shape = (1 + len(config.deepstack_blocks), config.width * config.merge**2)
         self.head_shape = (config.heads, config.width // config.heads)
-        self.patch_embed = PatchEmbed(config)
+        self.patch_embed = PatchEmbed(config.width, (3, config.frames, config.patch_size, config.patch_size))
         self.pos_embed = Table(config.table_side**2, config.width, (None, "embed"))
         self.blocks = Block(config)
         self.kernel = "xla"
@@ -80,10 +67,7 @@ class Tower(nnx.Module):
         x = self.patch_embed(values)
         x += (self.pos_embed.weight[...][table_rows] * table_weights[..., None]).sum(-2).astype(x.dtype)
         rotate = self.config.rotary.at(positions)
-        index = jnp.arange(x.shape[1])
-        real = index < counts[:, None]
-        begin, end = jnp.where(real, 0, index), jnp.where(real, counts[:, None], index + 1)
-        attend = functools.partial(attention, end=end, begin=begin, kernel=self.kernel)
+        attend = within_images(counts, x.shape[1], self.kernel)
         tapped = jnp.array([self.config.depth - 1, *self.config.deepstack_blocks])
 
         def step(carry: tuple[Array, Array], scanned: tuple[Block, Array]) -> tuple[tuple[Array, Array], None]:
