@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from flaxvlm.model import AnyArray
 from flaxvlm.sharding import constrain
 
-TILE_BYTES = 64 << 10  # Of keys. A CPU takes about as long to read fewer.
+TILE_BYTES = 64 << 10  # Of keys. A CPU takes about as long to read fewer, and one row is copied by one core.
 
 
 class Cache(NamedTuple):
@@ -118,7 +118,7 @@ def _reader(cache: Cache, lengths: Int[Array, " rows"], tiled: bool) -> Callable
     """
     _, rows, kv_heads, capacity, dim = cache.keys.shape
     block = block_size(capacity)
-    wanted = max(TILE_BYTES // (kv_heads * block * dim * cache.keys.dtype.itemsize), 1) if tiled else rows
+    wanted = max(TILE_BYTES // (kv_heads * block * dim * cache.keys.dtype.itemsize), 2) if tiled else rows
     size = max(count for count in range(1, wanted + 1) if rows % count == 0)
 
     def read_rows(layer: Array, queries: Array, tile: Array | None = None) -> Softmax:
