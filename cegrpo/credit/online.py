@@ -1,5 +1,6 @@
 """Online CE-GRPO: forks this step's own responses, so that there is no harvest and no prefix is stale."""
 
+import itertools
 from collections.abc import Sequence
 
 from cegrpo.credit import grpo, prefixes
@@ -23,8 +24,9 @@ def _forks(explore: Explorer, groups: Sequence[Group], settings: Settings) -> li
         if not (c := groups[index].completions[branch]).truncated and (events := prefixes.forkable(explore.events(c)))
     }
     cuts = prefixes.cut(list(responses.values()), settings.selector, settings.selection, explore.rng)
-    forks: dict[tuple[str, tuple[int, ...]], Start] = {}
+    by_prompt: dict[int, dict[tuple[int, ...], Start]] = {index: {} for index in order}
     for (index, branch), prefix in zip(responses, cuts, strict=True):
         if len(prefix.ids) <= settings.longest_prefix:
-            forks.setdefault((prefix.problem, prefix.ids), groups[index].fork(branch, len(prefix.ids)))
-    return list(forks.values())
+            by_prompt[index].setdefault(prefix.ids, groups[index].fork(branch, len(prefix.ids)))
+    turns = itertools.zip_longest(*(own.values() for own in by_prompt.values()))
+    return [fork for turn in turns for fork in turn if fork]

@@ -117,6 +117,13 @@ def test_online_forks_only_valid_responses_and_short_prefixes():
     assert len(online.credit(Script({(0,): [1, 0]}, {}), prompts(1), short)) == 1
 
 
+@pytest.mark.parametrize("unlucky", [0, 1])
+def test_a_prompt_whose_first_response_is_invalid_keeps_its_turn(unlucky):
+    other = 1 - unlucky
+    script = Script({(unlucky,): [-1, 0], (other,): [1, 0]}, {(unlucky, 1, 4): [0, 1], (other, 0, 4): [0, 1]})
+    assert [group.start.place[0] for group in online.credit(script, prompts(2), PAIRS)] == [0, 1, 0, 1]
+
+
 GROUPS = [([1, 0], [5, 500]), ([1, 1], [9, 9]), ([10, 14], [1, 3])]
 
 
