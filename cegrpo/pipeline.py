@@ -134,7 +134,7 @@ class Run(contextlib.ExitStack):
         planner = Planner(self.config, self.folder, self._rollouts, self._problems("rl"), pool)
         reference = cast(trained(self._policy(start)), self._rig.dtype) if settings.kl else None
         with self._training("rl", planner.plan, start, budget) as (loop, state):
-            rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state, planner.at, reference)
+            rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state, planner, reference)
 
     def evaluate(self, stage: str | None = None) -> None:
         """Tests a stage's best weights, by default the latest stage's."""

@@ -39,10 +39,9 @@ def _study(args: argparse.Namespace) -> Output:
 def _selectors(run: "Run", stage: str | None, count: int) -> dict[str, Any]:
     import numpy as np
 
-    from cegrpo.credit.selectors import Selection
     from cegrpo.playground.oracle import first_fault
     from cegrpo.studies import forks
-    from cegrpo.training.harvest import harvest_decoding, rollout_seed
+    from cegrpo.training.harvest import harvest_decoding, rollout_seed, selection
 
     config, model, pool = run.config, run.responder(stage), run.problems("rl")
     rollouts, decoding, branches = model.rollouts, harvest_decoding(config), config.rl.group_size
@@ -54,7 +53,7 @@ def _selectors(run: "Run", stage: str | None, count: int) -> dict[str, Any]:
         lambda ids: rollouts.task.spans(rollouts.tokenizer.pieces(ids)),
         problems,
         branches,
-        Selection(config.harvest.margin, config.harvest.explore, rollouts.task.kinds),
+        selection(config, rollouts.task.kinds),
         seed,
     )
     known = (config.data.rl or config.data.sft).startswith("playground:") and not (config.task or config.data.prepared)

@@ -93,12 +93,12 @@ class Settings:
     """What methods take from the config.
 
     Attributes:
-        samples: Branches at each fork of a method that estimates values.
+        fork_samples: Branches at each fork of a method that estimates values.
         forks_per_prompt: Online CE-GRPO's prefix groups for each ordinary one.
     """
 
     group_size: int = 4
-    samples: int = 4
+    fork_samples: int = 4
     tie_tolerance: float = 1e-6
     divide_by_std: bool = True
     forks_per_prompt: float = 1.0

@@ -24,9 +24,3 @@ def advantages(
     if np.ptp(values) <= tie_tolerance:
         return np.zeros_like(values)
     return (values - values.mean()) / (values.std() + 1e-6 if divide_by_std else 1)
-
-
-def trees(groups, tie_tolerance):  # type: ignore  # noqa
-    from cegrpo.credit import weights
-
-    return weights.trees([compared(group, Settings(tie_tolerance=tie_tolerance)) for group in groups])

@@ -21,7 +21,7 @@ def credit(explore: Explorer, starts: Sequence[Start], settings: Settings) -> li
         for branch, completion in enumerate(group.completions)
         if (events := explore.events(completion)) and events[-1].end < len(completion.ids)
     ]
-    answers = explore(ends, settings.samples)
+    answers = explore(ends, settings.fork_samples)
     return [
         credited
         for group in thoughts

@@ -13,10 +13,10 @@ Credit = Callable[[Explorer, Sequence[Start], Settings], list[Group]]
 
 
 class Method(NamedTuple):
-    """`samples` is the default of `rl.fork_samples`, as the method's authors chose it."""
+    """`fork_samples` is that key's default, as the method's authors chose it, or 0 if it makes no forks."""
 
     credit: Credit
-    samples: int = 0
+    fork_samples: int = 0
 
 
 class Sampling(NamedTuple):
@@ -30,9 +30,9 @@ class Sampling(NamedTuple):
 
 METHODS = {
     "grpo": Method(grpo.credit),
-    "vineppo": Method(vineppo.credit, samples=9),
-    "gpo": Method(gpo.credit, samples=4),
-    "grpo_ma": Method(grpo_ma.credit, samples=4),
+    "vineppo": Method(vineppo.credit, fork_samples=9),
+    "gpo": Method(gpo.credit, fork_samples=4),
+    "grpo_ma": Method(grpo_ma.credit, fork_samples=4),
 }
 
 
@@ -50,7 +50,7 @@ def credit(rl: ConfigDict) -> Credit:
 
 
 def fork_samples(rl: ConfigDict) -> int:
-    return rl.fork_samples or METHODS[rl.method].samples
+    return rl.fork_samples or METHODS[rl.method].fork_samples
 
 
 def prompts(rl: ConfigDict, groups: int) -> int:
@@ -59,7 +59,7 @@ def prompts(rl: ConfigDict, groups: int) -> int:
 
 
 def samplings(rl: ConfigDict) -> list[Sampling]:
-    if rl.method == "grpo" and not is_online(rl):
+    if not (METHODS[rl.method].fork_samples or is_online(rl)):
         return [Sampling("RL", rl.group_size, forks=False, keeps=False)]
     first = Sampling("RL", 1 if rl.method == "gpo" else rl.group_size, forks=False, keeps=True)
     sizes = {"grpo": {rl.group_size}, "gpo": {fork_samples(rl), rl.group_size}}.get(rl.method, {fork_samples(rl)})

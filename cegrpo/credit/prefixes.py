@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from cegrpo.credit.groups import Start
-from cegrpo.credit.selectors import SELECTORS, Selection, z_scores
+from cegrpo.credit.selectors import SELECTORS, Scores, Selection, z_scores
 from cegrpo.data.prepared import positions
 from cegrpo.data.problem import DataError, Problem
 from cegrpo.protocol.spans import Span
@@ -37,20 +37,31 @@ class Response:
     entropies: Float[np.ndarray, " length"]
     spans: list[Span]
 
+    @property
+    def kinds(self) -> list[str]:
+        return [span.kind for span in self.spans]
+
+    def before(self, event: int) -> tuple[int, ...]:
+        return tuple(self.ids[: self.spans[event].start].tolist())
+
 
 def forkable(events: Sequence[Span]) -> list[Span]:
     """Without an event that opens the response, before which there is no prefix."""
     return [span for span in events if span.start]
 
 
+def event_scores(responses: Sequence[Response]) -> list[Scores]:
+    """Each event's mean entropy, standardized within its kind over all the responses."""
+    entropies = [[r.entropies[span.start : span.end].mean(dtype=float) for span in r.spans] for r in responses]
+    return z_scores([response.kinds for response in responses], entropies)
+
+
 def cut(responses: Sequence[Response], selector: str, selection: Selection, rng: np.random.Generator) -> list[Prefix]:
     """Each response's ids up to its first candidate."""
-    kinds = [[span.kind for span in response.spans] for response in responses]
-    entropies = [[r.entropies[span.start : span.end].mean(dtype=float) for span in r.spans] for r in responses]
     prefixes = []
-    for response, events, scores in zip(responses, kinds, z_scores(kinds, entropies), strict=True):
-        span = response.spans[SELECTORS[selector](events, scores, rng, selection)[0]]
-        prefixes.append(Prefix(response.problem, span.kind, tuple(response.ids[: span.start].tolist())))
+    for response, scores in zip(responses, event_scores(responses), strict=True):
+        event = SELECTORS[selector](response.kinds, scores, rng, selection)[0]
+        prefixes.append(Prefix(response.problem, response.kinds[event], response.before(event)))
     return prefixes
 
 

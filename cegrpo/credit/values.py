@@ -25,7 +25,8 @@ def steps(explore: Explorer, groups: Sequence[Group], settings: Settings) -> lis
     """For each branch of each group. A value is the mean reward of fresh completions; at the end it is the reward."""
     forks = [[_forks(explore, group, branch) for branch in range(len(group.completions))] for group in groups]
     distinct = {fork.place: fork for group in forks for branch in group for fork in branch}
-    values = {probe.start.place: np.mean(probe.rewards) for probe in explore([*distinct.values()], settings.samples)}
+    probes = explore([*distinct.values()], settings.fork_samples)
+    values = {probe.start.place: np.mean(probe.rewards) for probe in probes}
 
     def measured(forks: list[Start], reward: float) -> Steps:
         changes = np.diff([*(values[fork.place] for fork in forks), reward])

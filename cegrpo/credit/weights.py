@@ -29,7 +29,7 @@ def trees(groups: Sequence[Group], normalizer: str = "group", max_tokens: int = 
             for completion, credit in zip(group.completions, group.credit, strict=True)
             for branch in _chain(completion, credit * scale, scale * kl, forks[completion])
         )
-        if branches and group.start and group.start.parent in present:
+        if branches and group.start.parent in present:
             others, at = forks[group.start.parent], group.start.place[-1]
             others[at] = branches + others.get(at, ())
         elif branches:
@@ -60,10 +60,7 @@ def _chain(
     below = forks.get(len(weights), ())
     for start, end in reversed(list(itertools.pairwise(cuts))):
         if weights[start] or kl_weight or below:
-            ids, logprobs = (
-                completion.ids[start:end],
-                None if completion.logprobs is None else completion.logprobs[start:end],
-            )
+            ids, logprobs = completion.ids[start:end], completion.logprobs[start:end]
             below = (Branch(ids, float(weights[start]), logprobs, below, kl_weight),)
         below += forks.get(start, ())
     return below

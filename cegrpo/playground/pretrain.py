@@ -17,7 +17,8 @@ from tqdm import tqdm
 import flaxvlm
 from cegrpo.playground import blueprint, diagrams, lessons
 from cegrpo.startup import keep_freed_memory
-from cegrpo.training.losses import likelihood_loss, target_logprobs
+from cegrpo.training.losses import target_logprobs
+from cegrpo.training.objective import likelihood_loss
 from cegrpo.training.packing import Batch, Shape, pack
 from cegrpo.trees import Branch, Tree, Trunk
 from flaxvlm.layers import map_weights

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from cegrpo.credit.groups import Group, Start
-from cegrpo.credit.selectors import SELECTORS, Selection, z_scores
+from cegrpo.credit.prefixes import Response, event_scores, forkable
+from cegrpo.credit.selectors import SELECTORS, Selection
 from cegrpo.data.problem import DataError, Problem
 from cegrpo.evaluation import statistics
 from cegrpo.evaluation.summary import as_dict
@@ -57,30 +58,22 @@ def resample(
     """Samples a trace of each problem, and forks the valid ones once at each event that any selector names."""
     by_id = {problem.id: problem for problem in problems}  # A group's own has lost its image.
     log.info("Sampling %d traces", len(problems))
-    traces, spans = [], []
+    traces, responses = [], []
     for trace in survey([*map(Start, problems)], 1, 0):
-        # As in training, an event at the very start is no candidate: a fork there would be an ordinary prompt.
-        own = [span for span in spans_of(trace.completions[0].ids) if span.start]
-        if own and trace.scores[0].valid and not trace.completions[0].truncated:
+        (sampled,) = trace.completions
+        if trace.scores[0].valid and not sampled.truncated and (events := forkable(spans_of(sampled.ids))):
             traces.append(trace)
-            spans.append(own)
+            responses.append(Response(trace.start.problem.id, sampled.ids, sampled.entropies, events))
     if not traces:
         raise DataError(f"None of the {len(problems)} responses is valid, with an event to fork at")
-    kinds = [[span.kind for span in own] for own in spans]
-    entropies = [
-        [trace.completions[0].entropies[span.start : span.end].mean(dtype=float) for span in own]
-        for trace, own in zip(traces, spans, strict=True)
-    ]
     rng = np.random.default_rng(seed)
     chosen = [
-        {name: [*dict.fromkeys(select(events, scores, rng, selection))] for name, select in SELECTORS.items()}
-        for events, scores in zip(kinds, z_scores(kinds, entropies), strict=True)
+        {name: [*dict.fromkeys(select(response.kinds, scores, rng, selection))] for name, select in SELECTORS.items()}
+        for response, scores in zip(responses, event_scores(responses), strict=True)
     ]
     starts = {
-        (index, event): Start(
-            by_id[trace.start.problem.id], tuple(trace.completions[0].ids[: spans[index][event].start].tolist())
-        )
-        for index, trace in enumerate(traces)
+        (index, event): Start(by_id[response.problem], response.before(event))
+        for index, response in enumerate(responses)
         for event in sorted(set().union(*chosen[index].values()))
     }
     log.info("Sampling %d branches from each of %d forks", branches, len(starts))
@@ -88,8 +81,8 @@ def resample(
     for (index, event), group in zip(starts, survey([*starts.values()], branches, 1), strict=True):
         forks[index][event] = _fork(traces[index], group)
     return [
-        Studied(trace.start.problem.id, trace.responses[0], trace.scores[0].correct, kinds[i], chosen[i], forks[i])
-        for i, trace in enumerate(traces)
+        Studied(response.problem, trace.responses[0], trace.scores[0].correct, response.kinds, chosen[i], forks[i])
+        for i, (trace, response) in enumerate(zip(traces, responses, strict=True))
     ]
 
 

@@ -34,6 +34,10 @@ def harvest_decoding(config: ConfigDict) -> Decoding:
     return dataclasses.replace(rollout_decoding(config), entropy_top_k=config.harvest.entropy_top_k)
 
 
+def selection(config: ConfigDict, kinds: tuple[str, ...]) -> Selection:
+    return Selection(config.harvest.margin, config.harvest.explore, kinds)
+
+
 def harvest(
     config: ConfigDict, rollouts: Rollouts, policy: LanguageModel, pool: Sequence[Problem], step: int = 0
 ) -> tuple[list[Prefix], dict[str, Any]]:
@@ -56,7 +60,7 @@ def harvest(
         for c in group.completions
         if not c.truncated and (events := forkable(rollouts.task.spans(rollouts.tokenizer.pieces(c.ids))))
     ]
-    prefixes = cut(responses, settings.selector, Selection(settings.margin, settings.explore, rollouts.task.kinds), rng)
+    prefixes = cut(responses, settings.selector, selection(config, rollouts.task.kinds), rng)
     short = [prefix for prefix in prefixes if len(prefix.ids) <= settings.max_prefix_share * decoding.max_new_tokens]
     distinct = list({(prefix.problem, prefix.ids): prefix for prefix in short}.values())
     tied = [not grpo.advantages(group.rewards, config.rl.tie_tolerance).any() for group in groups]

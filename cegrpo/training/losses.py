@@ -11,14 +11,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from cegrpo.sampling.tokens import log_softmax
-from cegrpo.training.objective import PerToken, Terms, Totals, likelihood_loss, totals_of
+from cegrpo.training.objective import PerToken, Terms, Totals, totals_of
 from cegrpo.training.optimizer import sharded
 from cegrpo.training.packing import Batch
 from flaxvlm.layers import fill, map_weights, trained
 from flaxvlm.model import LanguageModel
 from flaxvlm.sharding import constrain, copies, row_shards
-
-__all__ = ["chunked_logprobs", "head_gradients", "hidden_states", "likelihood_loss", "target_logprobs"]
 
 LOGITS_PER_ROW = 1 << 27  # Half a gigabyte of float32 at a time.
 LONGEST_CHUNK = 512

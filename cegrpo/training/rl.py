@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -10,18 +10,15 @@ from ml_collections import ConfigDict
 from cegrpo import records
 from cegrpo.credit import methods, weights
 from cegrpo.credit.groups import Group, Settings
-from cegrpo.credit.selectors import Selection
 from cegrpo.rollouts import Explorer, Rollouts, describe, numbered
 from cegrpo.run_folder import RunFolder
 from cegrpo.sampling.tokens import Decoding
-from cegrpo.training.harvest import harvest_decoding, rollout_decoding, rollout_seed
+from cegrpo.training.harvest import harvest_decoding, rollout_decoding, rollout_seed, selection
 from cegrpo.training.loop import Loop, Metrics, Plan
+from cegrpo.training.starts import Planner
 from cegrpo.training.step import Objective, State, Trainer
 from flaxvlm.layers import fill
 from flaxvlm.model import LanguageModel
-
-# Given a step and its weights: the plan with the prefixes that are then due, and the tokens spent on them.
-Planning = Callable[[int, LanguageModel], tuple[Plan, int]]
 
 
 def train(
@@ -31,7 +28,7 @@ def train(
     trainer: Trainer,
     rollouts: Rollouts,
     state: State,
-    plan_at: Planning,
+    planner: Planner,
     reference: LanguageModel | None = None,
 ) -> None:
     """`reference` is the trained part of the policy that the KL term stays near."""
@@ -39,8 +36,8 @@ def train(
     reference = reference and fill(reference, state.policy)
     for step in loop:
         with loop.timed("prepare"):
-            plan, harvested = plan_at(step, state.policy)
-        groups, metrics = _credited(config, rollouts, state.policy, plan, step)
+            plan, harvested = planner.at(step, state.policy)  # Problems, and the pool's prefixes.
+        groups, metrics = _sample_and_credit(config, rollouts, state.policy, plan, step)
         rollouts.prompter.read_ahead([start.problem for start in plan.share(step + 1).values()])
         with loop.timed("update"):
             trees = weights.trees(groups, rl.normalizer, config.response.max_tokens, kl=bool(rl.kl))
@@ -52,7 +49,7 @@ def train(
         loop.record(step, state, update | metrics)
 
 
-def _credited(
+def _sample_and_credit(
     config: ConfigDict, rollouts: Rollouts, policy: LanguageModel, plan: Plan, step: int
 ) -> tuple[list[Group], Metrics]:
     """The groups to train on. The explorer, with its copy of the weights and its caches, is gone before the update."""
@@ -80,12 +77,12 @@ def _settings(config: ConfigDict, kinds: tuple[str, ...]) -> Settings:
     rl, harvest = config.rl, config.harvest
     return Settings(
         group_size=rl.group_size,
-        samples=methods.fork_samples(rl),
+        fork_samples=methods.fork_samples(rl),
         tie_tolerance=rl.tie_tolerance,
         divide_by_std=rl.divide_by_std,
         forks_per_prompt=rl.batch_size / methods.prompts(rl, rl.batch_size) - 1,
         selector=harvest.selector,
-        selection=Selection(harvest.margin, harvest.explore, kinds),
+        selection=selection(config, kinds),
         longest_prefix=harvest.max_prefix_share * config.response.max_tokens,
     )
 

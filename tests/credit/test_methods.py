@@ -14,7 +14,7 @@ from cegrpo.protocol.spans import Span
 from cegrpo.sampling.requests import Completion
 
 EVENTS = [Span("reference", 2, 4), Span("think", 4, 7)]  # Of a response of 8 tokens. Any other is invalid.
-PAIRS = Settings(group_size=2, samples=2, selection=Selection(explore=0))
+PAIRS = Settings(group_size=2, fork_samples=2, selection=Selection(explore=0))
 
 
 def prompts(count):
@@ -68,7 +68,7 @@ def test_vineppo_credits_each_step_with_the_change_in_value_across_it():
 
 def test_vineppo_blames_only_the_step_where_the_value_fell():
     values = {(0, 0, 0): [1, 1], (0, 0, 2): [1, 1], (0, 0, 4): [0.1 + 0.2, 0.3]}
-    (trained,) = vineppo.credit(Script({(0,): [0.3]}, values), prompts(1), Settings(group_size=1, samples=2))
+    (trained,) = vineppo.credit(Script({(0,): [0.3]}, values), prompts(1), Settings(group_size=1, fork_samples=2))
     np.testing.assert_allclose(trained.credit[0], [0, 0, -0.7, -0.7, 0, 0, 0, 0])
     assert outline(weights.trees([trained])[0].branches) == [(2, 0, (2, -0.7 / 8))]
 
@@ -178,5 +178,5 @@ def test_fit_is_told_of_each_call_that_a_method_makes(changes):
             calls.add((branches, starts[0].parent is not None, keep))
             return [self._group(start, [0] * branches) for start in starts]
 
-    methods.credit(rl)(Recorder(), prompts(1), Settings(group_size=3, samples=methods.fork_samples(rl)))
+    methods.credit(rl)(Recorder(), prompts(1), Settings(group_size=3, fork_samples=methods.fork_samples(rl)))
     assert calls == {sampling[1:] for sampling in methods.samplings(rl)}

@@ -11,7 +11,8 @@ import pytest
 
 import plain
 from cegrpo.credit import grpo
-from cegrpo.credit.groups import Group
+from cegrpo.credit.groups import Group, Settings, Start
+from cegrpo.credit.weights import trees as trees_of
 from cegrpo.sampling.requests import Completion, Request
 from cegrpo.sampling.sampler import Capacity, Sampler
 from cegrpo.sampling.tokens import Decoding
@@ -33,15 +34,13 @@ def groups(world):
     rng = np.random.default_rng(0)
     trunks = [*world.trunks, world.trunks[0].extend(rng.integers(0, 256, 11, np.int32))]
     lengths = [(1, 30, 7, 19), (5, 5, 9, 2), (25, 3, 14, 8), (12, 22, 4, 6)]
+    completions = [
+        [Completion(trunk, rng.integers(0, 256, n, np.int32), np.zeros(n), None, False) for n in own]
+        for trunk, own in zip(trunks, lengths, strict=True)
+    ]
     return [
-        Group(
-            None,
-            [Completion(trunk, rng.integers(0, 256, n, np.int32), np.zeros(n), None, False) for n in ns],
-            [],
-            [],
-            rs,
-        )
-        for trunk, ns, rs in zip(trunks, lengths, REWARDS, strict=True)
+        grpo.compared(Group(Start(None), own, [], [], rewards), Settings())
+        for own, rewards in zip(completions, REWARDS, strict=True)
     ]
 
 
@@ -114,7 +113,7 @@ def fresh(instance, world, dtype=jnp.float32):
 )
 def test_packed_trees_give_the_formulas_loss_and_gradient(world, groups, expected, mesh, shape, micro_batches):
     instance = trainer(world, make_mesh(*mesh, jax.devices()[: np.prod(mesh)]), shape)
-    trees = grpo.trees(groups, 1e-6)
+    trees = trees_of(groups)
     sums, logprobs = gradients(instance, world.policy, trees)
     assert (len(trees), len(logprobs)) == (3, micro_batches)
     assert_close(sums, expected)
@@ -139,16 +138,16 @@ def test_sft_is_the_weighted_likelihood_and_needs_no_program_of_its_own(world, g
 
 def test_keeping_tied_groups_changes_nothing(world, groups, expected):
     tied = Tree(groups[1].completions[0].trunk, tuple(Branch(c.ids, 0.0) for c in groups[1].completions))
-    assert_close(gradients(trainer(world), world.policy, [tied, *grpo.trees(groups, 1e-6)])[0], expected)
+    assert_close(gradients(trainer(world), world.policy, [tied, *trees_of(groups)])[0], expected)
 
 
 def test_chunked_logprobs_without_remat_change_nothing(world, groups, expected, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_PER_ROW", 32 * len(world.allowed))
-    assert_close(gradients(trainer(world, remat=False), world.policy, grpo.trees(groups, 1e-6))[0], expected)
+    assert_close(gradients(trainer(world, remat=False), world.policy, trees_of(groups))[0], expected)
 
 
 def test_the_clip_follows_the_formula_once_the_policy_has_moved(world, groups):
-    instance, trees = trainer(world), grpo.trees(groups, 1e-6)
+    instance, trees = trainer(world), trees_of(groups)
     first, old = gradients(instance, world.policy, trees)
     moved = jax.tree.map(lambda array: array * 1.1, world.policy)
     second, _ = gradients(instance, moved, trees, old=old)
@@ -181,7 +180,7 @@ def test_sampled_logprobs_equal_the_trainers_and_the_gap_is_measured(world):
 
 @pytest.mark.parametrize("junk", [200, -200, -np.inf, np.nan])
 def test_junk_in_masked_places_leaves_the_gradient_alone(world, groups, expected, junk):
-    instance, trees = trainer(world), grpo.trees(groups, 1e-6)
+    instance, trees = trainer(world), trees_of(groups)
     (batch,), (old,) = pack(trees, instance.shapes), gradients(instance, world.policy, trees)[1]
     old = jax.device_put(np.where(batch.weights != 0, old, junk).astype(np.float32), old.sharding)
     assert_close(gradients(instance, world.policy, trees, old=[old])[0], expected)
@@ -189,7 +188,7 @@ def test_junk_in_masked_places_leaves_the_gradient_alone(world, groups, expected
 
 def test_the_update_is_clipped_adamw(world, groups):
     settings = AdamW(b1=0.8, b2=0.9, epsilon=1e-4, weight_decay=0.1, max_grad_norm=0.05)
-    instance, trees = trainer(world, optimizer=settings), grpo.trees(groups, 1e-6)
+    instance, trees = trainer(world, optimizer=settings), trees_of(groups)
     weights, structure = jax.tree.flatten(world.policy)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(world.policy)]
     decays = ["norm" not in path and "bias" not in path for path in paths]
@@ -208,12 +207,12 @@ def test_the_update_is_clipped_adamw(world, groups):
 
 
 def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
-    instance, trees = trainer(world), grpo.trees(groups, 1e-6)
+    instance, trees = trainer(world), trees_of(groups)
     state, metrics = instance.step(fresh(instance, world), trees, RL, 1e-3, updates=2)
     assert metrics["updates"] == state.adam.count == 2
     before = jax.tree.map(np.array, state)
     poisoned = Tree(trees[0].trunk, (dataclasses.replace(trees[0].branches[0], weight=np.inf),))
-    for batch in (grpo.trees(groups[1:2], 1e-6), [poisoned]):
+    for batch in (trees_of(groups[1:2]), [poisoned]):
         state, metrics = instance.step(state, batch, RL, 1e-3)
         assert (metrics["updates"], metrics["non_finite"]) == (0, len(batch))
         jax.tree.map(np.testing.assert_array_equal, state, before)
@@ -221,7 +220,7 @@ def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
 
 def test_bfloat16_training_on_a_mesh_keeps_sharded_float32_state_and_small_steps(world, groups):
     instance = trainer(world, make_mesh(1, 2, 2), dtype=jnp.bfloat16)
-    state, _ = instance.step(fresh(instance, world, jnp.bfloat16), grpo.trees(groups, 1e-6), RL, 1e-6)
+    state, _ = instance.step(fresh(instance, world, jnp.bfloat16), trees_of(groups), RL, 1e-6)
     for array in jax.tree.leaves((state.policy, state.adam.mu, state.adam.nu)):
         assert array.dtype == jnp.float32
         assert array.size < 1000 or array.addressable_shards[0].data.size == array.size // 4
@@ -240,7 +239,7 @@ def test_in_bfloat16_a_common_tokens_embedding_gets_its_whole_gradient(world):
 
 
 def test_packing_takes_the_shape_with_least_padding_and_never_cuts(world, groups):
-    trees = grpo.trees(groups, 1e-6)
+    trees = trees_of(groups)
     (batch,) = pack(trees, [Shape(2, 1024, 64), SHAPE, Shape(2, 64, 16)])
     assert batch.at.shape == (2, 192)
     with pytest.raises(ValueError, match="No row holds"):
