@@ -23,5 +23,10 @@ def get_config() -> ConfigDict:
 
 
 def sweep() -> list[dict[str, Any]]:
-    """Every method samples 128 responses a step."""
-    return [method | {"rl.seed": seed} for seed in range(3) for method in METHODS]
+    """Every method samples 128 responses a step, and has the same two learning rates to choose from."""
+    return [
+        method | {"rl.learning_rate": rate, "rl.seed": seed}
+        for rate in (1e-4, 2e-4)
+        for seed in range(3)
+        for method in METHODS
+    ]
