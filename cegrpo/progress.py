@@ -48,7 +48,13 @@ class Progress:
         return self.has(stage) and self.read_json(FINISHED_FILE).get(stage) != length(self.config, stage)
 
     def finish(self, stage: str) -> None:
+        """Notes the stage's end. A test of weights that are no longer its best is first taken out of the summary."""
+        step = self._saved_step(stage, "best")
         if self.folder.writes:
+            summary, tests = self.folder.summary(), (stage, f"{stage}_blank")
+            current = {name: entry for name, entry in summary.items() if name not in tests or entry["step"] == step}
+            if current != summary:
+                self.folder.write_json("summary.json", current)
             finished = self.folder.read_json(FINISHED_FILE, {})
             self.folder.write_json(FINISHED_FILE, finished | {stage: length(self.config, stage)})
 

@@ -8,6 +8,7 @@ import pytest
 
 from cegrpo.cli.main import main
 from cegrpo.config.loading import from_dict
+from cegrpo.progress import Progress
 from cegrpo.protocol.trace import render
 from cegrpo.run_folder import RunFolder
 
@@ -230,6 +231,17 @@ def test_unfinished_runs_and_repeated_seeds_are_left_out(write_run, sweep, cli):
     assert [len(group["runs"]) for group in report["groups"]] == [1]
     assert [warning.rpartition("/")[2] for warning in report["warnings"][:3]] == ["lengthened", "untested", "copy"]
     assert "None of the 2 runs has finished" in cli("compare", sweep / "lengthened", sweep / "untested")
+
+
+@pytest.mark.parametrize(("best", "tests"), [(4, {"sft", "rl", "rl_blank"}), (8, {"sft"})])
+def test_a_lengthened_run_counts_only_if_its_test_is_of_its_best_weights(write_run, sweep, cli, best, tests):
+    write_run("grpo", GRPO)
+    folder = RunFolder(write_run("ce", {"rl.steps": 8}))
+    folder.add_to_summary("rl_blank", {"step": 4})
+    (folder.checkpoints("rl", "best") / str(best)).mkdir(parents=True)
+    Progress(folder, from_dict(folder.read_json("config.json"))).finish("rl")
+    assert {*folder.summary()} == tests
+    assert ("CE-GRPO" in by_label(cli("compare", sweep))) == (best == 4)
 
 
 def test_a_run_without_rl_or_validation_is_compared_too(write_run, sweep, cli, capsys):
