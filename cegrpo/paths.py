@@ -27,6 +27,11 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
     return epath.Path(f"gs://{match[2]}")
 
 
+def cache_folder() -> Path:
+    """Where this machine keeps what can be made or fetched again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "cegrpo"
+
+
 def in_bucket(path: epath.Path) -> bool:
     return os.fspath(path).startswith("gs://")
 

@@ -20,10 +20,10 @@ from cegrpo.config.loading import from_dict, with_absolute_paths
 from cegrpo.credit import methods, prefixes
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.evaluation.evaluate import Outcome, blanked, evaluate, summarize
+from cegrpo.evaluation.responder import Responder
 from cegrpo.generation import model_source
 from cegrpo.progress import PREFIX_FILE, Progress
 from cegrpo.prompter import Prompter
-from cegrpo.responder import Responder
 from cegrpo.reward import custom
 from cegrpo.reward.sandbox import Sandbox
 from cegrpo.rig import Rig

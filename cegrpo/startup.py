@@ -6,7 +6,7 @@ import platform
 from collections.abc import Mapping
 from pathlib import Path
 
-from cegrpo import hosts
+from cegrpo import hosts, paths
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 _CACHE_BYTES = 20 << 30
@@ -26,8 +26,7 @@ def set_environment() -> None:
     """Defaults that the user's own variables override."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that PyTorch is missing.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cegrpo", "jax")
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(paths.cache_folder() / "jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
     if not _has_tpu():  # libtpu, if it is installed for `cegrpo fit`, would look for the cloud's metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

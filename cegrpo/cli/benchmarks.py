@@ -13,9 +13,9 @@ from cegrpo.cli.command import Commands, Output
 
 if TYPE_CHECKING:
     from cegrpo.data.endpoint import Endpoint
+    from cegrpo.evaluation.responder import Responder
     from cegrpo.evaluation.responses import Respond, Suite
     from cegrpo.pipeline import Run
-    from cegrpo.responder import Responder
 
 CONDITIONS = ("image", "code", "image+code", "own_code", "description", "image+description")
 _DEFAULTS = {"input": "image", "samples": 1, "temperature": 0.0, "judge": []} | dict.fromkeys(
@@ -75,8 +75,7 @@ def check_flags(args: argparse.Namespace) -> None:
 
 
 def evaluate(args: argparse.Namespace, run: "Run") -> Output:
-    """Every host makes the responses, and then the first grades them."""
-    check_flags(args)
+    """Every host makes the responses, and then the first grades them. `args` have passed `check_flags`."""
     from cegrpo.evaluation import inputs, responses
     from cegrpo.evaluation.store import Store
 

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import os
 import sqlite3
 import threading
 from pathlib import Path
 from typing import Any
+
+from cegrpo import paths
 
 VERSION = 1
 
@@ -17,8 +18,7 @@ def key_of(*parts: Any) -> str:
 
 def local_folder(kind: str, key: str) -> Path:
     """Where this machine keeps what it has of something remote, which `key` names. The folder may not exist yet."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return root / "cegrpo" / kind / hashlib.sha256(key.encode()).hexdigest()[:24]
+    return paths.cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
 class Cache:

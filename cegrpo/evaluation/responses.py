@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cegrpo.data.problem import Problem, Skipped
-from cegrpo.evaluation.store import GIVEN, Store, chunk_file
+from cegrpo.evaluation.store import GIVEN, Response, Store, chunk_file
 
-# From problems and a seed to each problem's replies, which have `text`, `tokens` and `truncated`.
-Respond = Callable[[Sequence[Problem], tuple[int, ...]], Sequence[Sequence[Any] | Skipped]]
+# From problems and a seed to each problem's responses.
+Respond = Callable[[Sequence[Problem], tuple[int, ...]], Sequence[Sequence[Response] | Skipped]]
 # Calls a function on the first host only, and gives its value to all.
 FromLeader = Callable[[Callable[[], Any]], Any]
 
@@ -139,7 +139,7 @@ def _for_grading(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _entry(id: str, replies: Sequence[Any] | Skipped) -> dict[str, Any]:
+def _entry(id: str, replies: Sequence[Response] | Skipped) -> dict[str, Any]:
     if isinstance(replies, Skipped):
         return {"id": id, "unusable": replies.reason}
-    return {"id": id, "responses": [{"text": r.text, "tokens": r.tokens, "truncated": r.truncated} for r in replies]}
+    return {"id": id, "responses": [*map(dataclasses.asdict, replies)]}

@@ -22,8 +22,8 @@ from cegrpo.python.results import Report, Response, Tree
 from cegrpo.run_folder import RunFolder
 
 if TYPE_CHECKING:
+    from cegrpo.evaluation.responder import Responder
     from cegrpo.pipeline import Run
-    from cegrpo.responder import Responder
 
 Place = str | os.PathLike[str]
 Picture = Place | bytes | Image.Image

@@ -10,8 +10,8 @@ from cegrpo import records
 from cegrpo.credit import grpo
 from cegrpo.credit.groups import Group, Start
 from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.evaluation.responder import Responder
 from cegrpo.python.results import Response, Tree
-from cegrpo.responder import Responder
 from cegrpo.reward.score import Score
 from cegrpo.sampling.requests import Completion
 from cegrpo.sampling.tokens import Decoding

@@ -26,8 +26,8 @@ from cegrpo import hosts, startup
 from cegrpo.reward.sandbox import Sandbox
 
 if TYPE_CHECKING:
+    from cegrpo.evaluation.responder import Responder
     from cegrpo.pipeline import Run
-    from cegrpo.responder import Responder
 
 # Errors are worded for the command line. These put their advice in Python.
 _ADVICE = {

@@ -35,6 +35,11 @@ def test_flags_set_values_of_each_type():
     assert (config.train.remat, config.prompt.instruction) == (True, "")
 
 
+@pytest.mark.parametrize(("given", "steps"), [("5,6", (5, 6)), ("5", (5,)), ("()", ())])
+def test_steps_to_profile_are_one_number_or_several(given, steps):
+    assert changed(f"rl.profile_steps={given}").rl.profile_steps == steps
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [

@@ -45,7 +45,8 @@ class FakeRun:
         parser = argparse.ArgumentParser()
         parser.add_argument("--stage")
         benchmarks.add_eval_flags(parser)
-        report, self.page = benchmarks.evaluate(parser.parse_args(flags), self)
+        benchmarks.check_flags(args := parser.parse_args(flags))
+        report, self.page = benchmarks.evaluate(args, self)
         return report
 
 

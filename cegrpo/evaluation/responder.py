@@ -8,16 +8,10 @@ from typing import Any
 from cegrpo import hosts
 from cegrpo.credit.groups import Start
 from cegrpo.data.problem import Problem, Skipped
+from cegrpo.evaluation.store import Response
 from cegrpo.rollouts import Rollouts
 from cegrpo.sampling.tokens import Decoding
 from flaxvlm.model import LanguageModel
-
-
-@dataclasses.dataclass(frozen=True)
-class Reply:
-    text: str
-    tokens: int
-    truncated: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,15 +25,15 @@ class Responder:
 
     def __call__(
         self, problems: Sequence[Problem], decoding: Decoding, samples: int = 1, seed: tuple[int, ...] = ()
-    ) -> list[list[Reply] | Skipped]:
-        """Each problem's replies, or why it cannot be put to the model."""
+    ) -> list[list[Response] | Skipped]:
+        """Each problem's responses, or why it cannot be put to the model."""
         mine = {index: Start(problems[index]) for index in hosts.share([1] * len(problems))}
         decode = self.rollouts.tokenizer.decode
         own: dict[int, Any] = {
-            index: [Reply(decode(completion.ids), len(completion.ids), completion.truncated) for completion in group]
+            index: [Response(decode(each.ids), len(each.ids), each.truncated) for each in group]
             for part in self.rollouts.sample_in_parts(self.policy, mine, samples, decoding, seed)
             for index, (_, group) in part.items()
         }
         own |= {index: self.rollouts.prompter.trunks([problems[index]])[0] for index in mine if index not in own}
-        everyone = collections.ChainMap(*hosts.gather(own, "sharing the replies"))
+        everyone = collections.ChainMap(*hosts.gather(own, "sharing the texts"))
         return [everyone[index] for index in range(len(problems))]
