@@ -1,6 +1,8 @@
 """Each method's advantages and weights, worked by hand on scripted samples."""
 
 import dataclasses
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,3 +182,15 @@ def test_fit_is_told_of_each_call_that_a_method_makes(changes):
 
     methods.credit(rl)(Recorder(), prompts(1), Settings(group_size=3, fork_samples=methods.fork_samples(rl)))
     assert calls == {sampling[1:] for sampling in methods.samplings(rl)}
+
+
+def test_the_method_in_the_docs_sets_each_branch_against_the_others(monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+    [example] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def credit" in code]
+    exec(example, rloo := {})
+    monkeypatch.setitem(methods.METHODS, "rloo", methods.Method(rloo["credit"]))
+    rl = defaults().rl
+    rl.update(method="rloo", group_size=3)
+    (trained,) = methods.credit(rl)(Script({(0,): [1, 0, 0.5]}), prompts(1), Settings(group_size=3))
+    assert trained.advantages == pytest.approx([0.75, -0.75, 0])
+    assert methods.samplings(rl) == [methods.Sampling("RL", 3, forks=False, keeps=False)]

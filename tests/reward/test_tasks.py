@@ -112,8 +112,8 @@ def test_a_task_is_named_by_file_or_module(tmp_path, monkeypatch):
 
 
 def test_the_example_in_the_docs_trains_on_its_own_tags(cli, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+    [example] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "cegrpo.Task" in code]
     monkeypatch.chdir(tmp_path)
     Path("sums.py").write_text(example + "\n\ndef more(response, problem, score):\n    return score.total + 10\n")
     subprocess.run([sys.executable, "sums.py"], check=True, timeout=120)
