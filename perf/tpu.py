@@ -98,7 +98,9 @@ def main() -> None:
     from cegrpo.fit.assess import rig_for
     from cegrpo.fit.programs import programs
 
-    rig, found = rig_for(cegrpo.load_config(args.config), devices), {}
+    config = cegrpo.load_config(args.config)
+    config.model.attention = "flash"  # Its blocks are the ones that `step_figures` counts.
+    rig, found = rig_for(config, devices), {}
     largest = {program.kind: program for program in programs(rig)}
     for kind, figures in (("step", step_figures), ("decode", decode_figures)):
         if args.only in (None, kind):

@@ -25,7 +25,7 @@ def has_bfloat16(device: jax.Device) -> bool:
 def usable_kernels(device: jax.Device, dtype: DTypeLike) -> tuple[str, ...]:
     """The best comes first. A CPU interprets the TPU's kernels, slowly."""
     if device.platform == "tpu":
-        return "flash", "splash", "xla"
+        return "splash", "flash", "xla"  # `flash` needs less memory, but only JAX's own kernel has run on a TPU.
     if _is_nvidia(device) and has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16:
         return "flash", "cudnn", "xla"
     return ("xla", "flash", "splash") if device.platform == "cpu" else ("xla",)

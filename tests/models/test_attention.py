@@ -162,7 +162,7 @@ def test_cudnn_is_given_the_right_mask(layout, monkeypatch):
 @pytest.mark.parametrize(
     ("platform", "version", "capability", "bfloat16", "best"),
     [
-        ("tpu", "", None, True, ("flash", "flash")),
+        ("tpu", "", None, True, ("splash", "splash")),
         ("gpu", "cuda 12090", "9.0", True, ("flash", "xla")),
         ("gpu", "cuda 13000", "12.0", True, ("flash", "xla")),
         pytest.param("gpu", "cuda 12090", "7.5", False, ("xla", "xla"), id="T4"),
