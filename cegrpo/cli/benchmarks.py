@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cegrpo.cli import measurements
-from cegrpo.cli.command import Commands, Output
+from cegrpo.cli.command import Output
 
 if TYPE_CHECKING:
     from cegrpo.data.endpoint import Endpoint
@@ -21,10 +21,6 @@ CONDITIONS = ("image", "code", "image+code", "own_code", "description", "image+d
 _DEFAULTS = {"input": "image", "samples": 1, "temperature": 0.0, "judge": []} | dict.fromkeys(
     ("top_k", "top_p", "plain", "given", "limit", "label")
 )
-
-
-def add(commands: Commands) -> None:
-    measurements.add(commands)
 
 
 def add_eval_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from cegrpo import hosts, startup
-from cegrpo.cli import benchmarks, check, generate, planning, prepare, stages, study, synthesize
+from cegrpo.cli import check, generate, measurements, planning, prepare, stages, study, synthesize
 from cegrpo.lease import Taken
 from cegrpo.reward.sandbox import SandboxError
 
@@ -63,7 +63,7 @@ def _may_pass(error: BaseException | None) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("cegrpo", description="CE-GRPO for vision-language models.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (stages, planning, benchmarks, study, generate):
+    for module in (stages, planning, measurements, study, generate):
         module.add(commands)
     data = commands.add_parser("data", help="work with data").add_subparsers(required=True)
     for module in (check, prepare, synthesize):

@@ -16,7 +16,7 @@ from cegrpo.report import figures, fragments
 from cegrpo.reward.sandbox import Sandbox, SandboxError
 from cegrpo.run_folder import RunFolder
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MAX_TREES = 48  # In all, however many runs there are.
 MAX_TREES_OF_A_RUN = 32
@@ -77,5 +77,5 @@ def _figures(
         with contextlib.nullcontext(sandbox) if sandbox else Sandbox(**limits) as running:
             return figures.draw(branches, running), ""
     except SandboxError as error:
-        logger.warning(note := f"The models' figures are not drawn: {error}")
+        log.warning(note := f"The models' figures are not drawn: {error}")
         return {}, note
