@@ -17,7 +17,7 @@ METHODS: list[dict[str, Any]] = [
 
 def get_config() -> ConfigDict:
     config = cegrpo.load_config("quickstart")
-    config.rl.update(steps=1000, max_tokens=400_000, validate_every=5, save_every=50)
+    config.rl.update(steps=1000, max_tokens=250_000, validate_every=3, save_every=50)
     config.eval.blank_control = False
     return config
 
