@@ -1,6 +1,7 @@
 """Loads and exports Hugging Face folders."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -128,8 +129,14 @@ def _folder(source: Source, patterns: list[str]) -> Path:
     # Only what looks like "owner/name", and like no path here, may reach the network.
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.parent.exists():
         raise FileNotFoundError(f"There is no model folder {path}")
+    return _download(source, *patterns)
+
+
+@functools.cache
+def _download(source: str, *patterns: str) -> Path:
+    """Once in a process, so that a run's later stages need no network, and get the revision that it began with."""
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"{source} is no folder, and the Hugging Face hub did not give it: {error}") from error
 

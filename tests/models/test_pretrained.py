@@ -51,7 +51,8 @@ def model(untied):
 def hub(monkeypatch, untied):
     download = mock.Mock(return_value=str(untied))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return download
+    yield download
+    pretrained._download.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -212,6 +213,12 @@ def test_a_hub_id(hub, model, untied):
     hub.assert_called_once_with("owner/name", allow_patterns=pretrained.SIDE_FILES)
     assert_same_weights(flaxvlm.load("owner/name"), model)
     assert "*.safetensors" in hub.call_args.kwargs["allow_patterns"]
+
+
+def test_weights_that_were_downloaded_load_again_without_the_hub(hub, model):
+    flaxvlm.load("owner/name")
+    hub.side_effect = OSError("offline")
+    assert_same_weights(flaxvlm.load("owner/name"), model)
 
 
 def test_a_hub_that_fails_is_reported(hub):
