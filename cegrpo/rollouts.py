@@ -138,7 +138,7 @@ class Explorer:
         on_end: Callable[[Start, Completion], object] = lambda start, completion: None,
     ) -> Iterator[Sampled]:
         """Completes each start whose problem can be used, a part at a time."""
-        waiting, by_request = iter(starts), {}
+        waiting, by_request = iter(starts), dict[Request, Start]()
 
         def ended(request: Request, branch: int, completion: Completion) -> None:
             on_end(by_request[request], completion)

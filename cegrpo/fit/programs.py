@@ -151,8 +151,8 @@ def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
     yield from decodes.values()
     for rows, length, image_tokens in prefills:
         arguments = (policy, _on(whole, _stacked(rows, empty_row(length, image_tokens, blank_trunk(rig)))), False)
-        beside = (*rest, max(held[length], key=bytes_per_chip))
-        yield Program("prefill", "prefill", rows, length, here, sampling.prefill, arguments, beside)
+        caches = max(held[length], key=bytes_per_chip)
+        yield Program("prefill", "prefill", rows, length, here, sampling.prefill, arguments, (*rest, caches))
 
 
 def _training(rig: Rig, state: step.State) -> Iterator[Program]:

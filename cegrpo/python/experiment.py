@@ -49,8 +49,8 @@ class Experiment:
         folder = RunFolder(workdir)
         if config is None and not (config := folder.read_json("config.json")):
             raise ConfigError(f"{workdir} holds no run yet, so give a config: a file or one of {', '.join(presets())}")
-        named = isinstance(config, str | os.PathLike)
-        self.config, self.workdir = load_config(os.fspath(config)) if named else from_dict(config), folder.path
+        self.config = load_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else from_dict(config)
+        self.workdir = folder.path
         check(self.config, with_data=False)
         session.set_up()
 

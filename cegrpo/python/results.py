@@ -47,8 +47,10 @@ class Response:
         from cegrpo.report import fragments
 
         with session.sandbox(self._sandbox) as sandbox:
-            shown = {"events": self._shown_events, "score": self.score, "reward": self.reward, "sandbox": sandbox}
-            return fragments.trace(self.text, **shown, **_posed(self.problem))
+            posed, events = _posed(self.problem), self._shown_events
+            return fragments.trace(
+                self.text, events=events, score=self.score, reward=self.reward, sandbox=sandbox, **posed
+            )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -70,7 +70,7 @@ def harvest(
         "valid": means.get("reward/valid", 0.0),
         "accuracy": means.get("reward/correct", 0.0),
         "reward": means.get("reward", 0.0),
-        "tied": float(np.mean(tied or [1])),
+        "tied": float(np.mean(tied or [True])),
         "tokens": means.get("tokens/generated", 0),
         "seconds": time.perf_counter() - began,
         "prefixes": len(distinct),

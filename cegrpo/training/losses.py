@@ -81,9 +81,11 @@ def head_gradients(
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(batch.at.shape))
     start = head_of(_with_copied_head(optax.tree.zeros_like(sums[0]), len(hidden), jnp.float32))
-    (own, totals), results = _over_chunks(visit, (start, sums[1]), zeros, batch, (hidden, others), len(allowed))
+    (own, totals), (d_hidden, logprobs) = _over_chunks(
+        visit, (start, sums[1]), zeros, batch, (hidden, others), len(allowed)
+    )
     head = jax.tree.map(lambda earlier, more: earlier + more.reshape(-1, *earlier.shape).sum(0), head_of(sums[0]), own)
-    return (fill(sharded(head), sums[0]), totals), *results
+    return (fill(sharded(head), sums[0]), totals), d_hidden, logprobs
 
 
 def chunk_size(shape: tuple[int, ...], vocab: int, dtype: DTypeLike) -> int:
@@ -124,7 +126,8 @@ def _over_chunks(
     length = batch.at.shape[1]
     size = chunk_size(batch.at.shape, vocab, arrays[0].dtype)
     pad = lambda x: jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))  # noqa: E731
-    given, zeros = jax.tree.map(pad, ((batch._replace(inputs=None), *arrays), zeros))
+    no_inputs: Any = None  # They are in the rows' order, and all else is in the targets'.
+    given, zeros = jax.tree.map(pad, ((batch._replace(inputs=no_inputs), *arrays), zeros))
 
     def step(index: Array, state: tuple[T, Any]) -> tuple[T, Any]:
         def take(whole: Array) -> Array:

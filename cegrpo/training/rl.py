@@ -1,6 +1,5 @@
 """The RL loop: sample and score as the method asks, weigh each token by its credit, and take a step."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -55,12 +54,12 @@ def _sample_and_credit(
     """The groups to train on. The explorer, with its copy of the weights and its caches, is gone before the update."""
     rl = config.rl
     explore = Explorer(rollouts, policy, decoding(config), (rollout_seed(config), step), rl.shuffle_rewards)
-    credit = functools.partial(methods.credit(rl), explore, settings=_settings(config, rollouts.task.kinds))
+    credit, settings = methods.credit(rl), _settings(config, rollouts.task.kinds)
 
     def more(turn: int, count: int) -> list[Group]:
-        return credit(numbered(plan.spares(step, turn, methods.prompts(rl, count))))
+        return credit(explore, numbered(plan.spares(step, turn, methods.prompts(rl, count))), settings)
 
-    groups = methods.resampled(credit(numbered(plan.share(step))), more, rl.resample_rounds)
+    groups = methods.resampled(credit(explore, numbered(plan.share(step)), settings), more, rl.resample_rounds)
     return groups, _account(explore, groups) | {"skipped": plan.size - len(explore.sampled[0])}
 
 
