@@ -15,9 +15,9 @@ def get_config() -> ConfigDict:
     config.response.max_tokens = 448
     config.train.update(row_lengths=(1024, 2048), tokens_per_device=1024)
     config.sampler.update(slots=32, chunk=16, prefill_tokens=1024)
-    config.sft.update(steps=100, batch_size=4, learning_rate=3e-4, validate_every=100, save_every=20)
-    config.harvest.problems = 32
-    config.rl.update(steps=10, batch_size=8, learning_rate=1e-5, validate_every=10, save_every=2)
+    config.sft.update(steps=56, batch_size=4, learning_rate=3e-4, validate_every=56, save_every=14)
+    config.harvest.problems = 16
+    config.rl.update(steps=4, batch_size=8, learning_rate=1e-5, validate_every=4, save_every=2)
     return config
 
 
