@@ -76,7 +76,7 @@ def sample(job: Job) -> Result:
     result, tokens = measure(job, run)
     if not case.image:
         ours = np.load(job.file("sampled.npy"))
-        logits = _logits(model, np.append(prompts[-1], ours[:-1])[None])[0, -len(ours) :]
+        logits = _logits(model, jax.numpy.append(prompts[-1], ours[:-1])[None])[0, -len(ours) :]
         result["check"] = jax.nn.log_softmax(logits / TEMPERATURE)[np.arange(len(ours)), ours].tolist()
     return result | {"tokens": tokens}
 

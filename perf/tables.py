@@ -24,7 +24,7 @@ def faults(case: Case, sides: Sides) -> Iterator[str]:
             yield f"{side} failed: {result['error'].strip().splitlines()[-1]}"
         elif result.get("tokens", tokens) != tokens:
             yield f"{side} had {result['tokens']} tokens of prompts and responses, not {tokens}"
-        elif "check" in result and not np.allclose(result["check"], ours.get("check", result["check"]), 1e-4, 1e-4):
+        elif "check" in result and "check" in ours and not np.allclose(result["check"], ours["check"], 1e-4, 1e-4):
             yield f"{side} computed {result['check'][:4]}, and we {ours['check'][:4]}"
 
 

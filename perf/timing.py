@@ -20,9 +20,9 @@ def watch_compilation() -> None:
     """Call it once on a side that uses JAX."""
     import jax
 
-    def note(event: str, start: float, end: float, **_: Any) -> None:
+    def note(event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
         if event.startswith("/jax/core/compile/"):
-            _compiling.append((start, end))
+            _compiling.append((start_time, end_time))
 
     jax.monitoring.register_event_time_span_listener(note)
 

@@ -44,7 +44,8 @@ def step_figures(rig: Any, program: Any, text: str, trunk: int, response: int) -
         chunks = math.ceil(scored / chunk_size((program.rows, shape.length), config.vocab_size, rig.dtype))
 
     block = flash.plan_for("tpu", rig.dtype).forward.own
-    met = np.count_nonzero(flash.meetings(np.arange(shape.length)[None], batch.inputs.end[:1], block, block))
+    begin, end = jax.numpy.arange(shape.length)[None], jax.numpy.asarray(batch.inputs.end[:1])
+    met = np.count_nonzero(flash.meetings(begin, end, block, block))
     product = rows * met * config.heads * 2 * block**2 * config.head_dim
     executed = list(hlo.executed(hlo.parse(text), lambda _: chunks))  # Only the head's loop has no fixed bound.
     matmuls = sum(times * hlo.matmul_flops(x) for x, times in executed)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from cegrpo.sampling.cache import Context, attend, read_in_blocks
+from cegrpo.sampling.cache import Context, Read, attend, read_in_blocks
 from flaxvlm.decoder import Decoder, KeysValues, Layer
 from flaxvlm.layers import Linear
 from flaxvlm.model import LanguageModel
@@ -57,7 +57,7 @@ def forward(
     if way == "triton":
         from cegrpo.sampling import kernels
 
-        read = functools.partial(kernels.read, context)
+        read: Read = functools.partial(kernels.read, context)
     else:
         read = read_in_blocks(context, tiled=way == "cpu")
     stacks = _linears(decoder.layers)
@@ -97,9 +97,8 @@ def forward(
 
 
 def _linears(layer: Layer) -> dict[str, Linear]:
-    modules = {"q": layer.self_attn, "k": layer.self_attn, "v": layer.self_attn, "o": layer.self_attn}
-    modules |= {"gate": layer.mlp, "up": layer.mlp, "down": layer.mlp}
-    return {name: getattr(module, f"{name}_proj") for name, module in modules.items()}
+    modules = ((layer.self_attn, ("q", "k", "v", "o")), (layer.mlp, ("gate", "up", "down")))
+    return {name: getattr(module, f"{name}_proj") for module, names in modules for name in names}
 
 
 def _from_views(views: Views, names: Sequence[str], layer: int, x: Array) -> list[Array]:

@@ -63,7 +63,8 @@ def multiply(
     out = jax.ShapeDtypeStruct((parts, rows, edges[-1]), jnp.float32)
     call = _call(f"multiply_{edges[-1]}x{inputs}", kernel, out, (edges[-1] // width, parts), WARPS, STAGES)
     out = call(layer[None], x, list(stacks))
-    return [sum(out[part, :slots, start:stop] for part in range(parts)) for start, stop in itertools.pairwise(edges)]
+    spans = itertools.pairwise(edges)
+    return [functools.reduce(jnp.add, (out[part, :slots, a:b] for part in range(parts))) for a, b in spans]
 
 
 def read(context: Context, layer: Int[Array, ""], queries: Float[Array, "slots kv_heads group dim"]) -> list[Softmax]:
@@ -85,7 +86,7 @@ def _read(layer: Array, books: Array, queries: Array, *caches: Any) -> Softmax:
     slots, kv_heads, group, dim = queries.shape
     rows = bucket(group, SMALLEST)
 
-    def kernel(layer_ref: Any, books_ref: Any, queries_ref: Any, cache_refs: Any, out_refs: Any) -> None:
+    def kernel(layer_ref: Any, books_ref: Any, queries_ref: Any, cache_refs: Any, *out_refs: Any) -> None:
         layer, slot, head, part = layer_ref[0], pl.program_id(0), pl.program_id(1), pl.program_id(2)
         real = (jnp.arange(rows) < group)[:, None]
         own = triton.load(queries_ref.at[slot, head, pl.ds(0, rows), :], mask=real, other=0)
@@ -112,10 +113,8 @@ def _read(layer: Array, books: Array, queries: Array, *caches: Any) -> Softmax:
         for ref, value in zip(out_refs, (peak[:, None], total[:, None], weighted), strict=True):
             triton.store(ref.at[part, slot, head], value, mask=real)
 
-    out = Softmax(*(jax.ShapeDtypeStruct((PARTS, slots, kv_heads, rows, size), jnp.float32) for size in (1, 1, dim)))
-    call = _call(
-        "read", lambda *refs: kernel(*refs[:4], refs[4:]), tuple(out), (slots, kv_heads, PARTS), READ_WARPS, READ_STAGES
-    )
+    out = [jax.ShapeDtypeStruct((PARTS, slots, kv_heads, rows, size), jnp.float32) for size in (1, 1, dim)]
+    call = _call("read", kernel, out, (slots, kv_heads, PARTS), READ_WARPS, READ_STAGES)
     return Softmax(*call(layer, books, queries, caches))
 
 

@@ -58,7 +58,8 @@ def prefill(policy: LanguageModel, inputs: Inputs, stop_short: bool = False) -> 
         )
 
     if stop_short:  # This policy is the trace's own copy.
-        policy.decoder.layers = nnx.data(jax.tree_util.Partial(short, policy.decoder.layers))
+        layers: Any = jax.tree_util.Partial(short, policy.decoder.layers)
+        policy.decoder.layers = nnx.data(layers)
     _, (keys, values) = policy(inputs)
     return split_heads(Cache(keys.swapaxes(2, 3), values.swapaxes(2, 3)))
 
