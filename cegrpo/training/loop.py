@@ -115,7 +115,8 @@ class Loop:
             self._spent = hosts.from_leader(lambda: self._generated(done - bool(self._owed)), "counting the tokens")
             self._track = stack.enter_context(tracking.tracked(self._folder, self._stage, done))
             self._profile = stack.enter_context(contextlib.ExitStack())
-            bar = tqdm(desc=self._stage, initial=done, total=self.plan.steps, mininterval=1, disable=not hosts.leads())
+            total = self.plan.steps if self.budget == math.inf else None  # A budget ends it at a step not yet known.
+            bar = tqdm(desc=self._stage, initial=done, total=total, mininterval=1, disable=not hosts.leads())
             self._bar = stack.enter_context(bar)
             self._stack = stack.pop_all()
         return self
