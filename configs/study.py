@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 import cegrpo
 
 METHODS: list[dict[str, Any]] = [
-    {"rl.prefix_share": 0.0},
+    {"rl.prefix_share": 0.0, "rl.learning_rate": 2e-4},
     {"rl.prefix_share": 0.0, "rl.group_size": 8, "rl.batch_size": 16},
     {"rl.prefixes": "frozen"},
     {"rl.prefixes": "online"},
@@ -23,10 +23,5 @@ def get_config() -> ConfigDict:
 
 
 def sweep() -> list[dict[str, Any]]:
-    """Every method samples 128 responses a step, and has the same two learning rates to choose from."""
-    return [
-        method | {"rl.learning_rate": rate, "rl.seed": seed}
-        for rate in (1e-4, 2e-4)
-        for seed in range(3)
-        for method in METHODS
-    ]
+    """Every method samples 128 responses a step, at the rate, of 1e-4 and 2e-4, that validated better on seed 0."""
+    return [method | {"rl.seed": seed} for seed in (1, 2, 3) for method in METHODS]
