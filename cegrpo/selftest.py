@@ -29,7 +29,7 @@ from cegrpo.training.rl import rollout_decoding
 from cegrpo.training.step import Objective
 from cegrpo.trees import Branch, Tree, Trunk
 from flaxvlm import kernels
-from flaxvlm.attention import attention
+from flaxvlm.attention import attention, usable_kernels
 from flaxvlm.prompt import Processor
 from flaxvlm.sharding import by_rows
 
@@ -83,7 +83,7 @@ def _sandbox(config: ConfigDict) -> Check:
 
 
 def _kernel(rig: Rig) -> Check:
-    """The decoder's heads on a tree and the ViT's on an image, in float32 and in the run's dtype."""
+    """The decoder's heads on a tree and the ViT's on an image, in the run's dtype and, if it may, in float32."""
     kernel, config, index = rig.policy.kernel, rig.policy.decoder.config, np.arange(LENGTH, dtype=np.int32)
     tree = np.select([index < 512, index < 1100, index < 1900], [1900, 1100, 1900], index + 1), None
     image = np.where(index < 1300, 1300, index + 1), np.where(index < 1300, 0, index)
@@ -92,21 +92,25 @@ def _kernel(rig: Rig) -> Check:
         (rig.tower.head_shape[0], *rig.tower.head_shape, image),
     ]
     rng, rows, results = np.random.default_rng(0), rig.host_mesh.size, {}
-    for dtype in sorted({rig.dtype.name} | (set() if kernel == "cudnn" else {"float32"})):  # cuDNN takes only halves.
+    device = rig.host_mesh.devices.flat[0]
+    exact = {"float32"} if kernel in usable_kernels(device, "float32") else set()
+    # On a GPU, XLA would spend minutes trying out its own matmul kernels for the dense side.
+    options = {"xla_gpu_enable_triton_gemm": False} if device.platform == "gpu" else None
+    error_of = jax.jit(functools.partial(_error, kernel=kernel), compiler_options=options)
+    for dtype in sorted({rig.dtype.name} | exact):
         errors = []
         for heads, kv_heads, dim, intervals in cases:
             shapes = [(rows, LENGTH, count, dim) for count in (heads, kv_heads, kv_heads, heads)]
             arrays = [rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
             arrays += jax.tree.map(lambda row: np.tile(row, (rows, 1)), intervals)
             with jax.set_mesh(rig.host_mesh), jax.default_matmul_precision("highest" if dtype == "float32" else None):
-                errors.append(float(_error(*jax.device_put(arrays, by_rows(rig.host_mesh)), kernel)))
+                errors.append(float(error_of(*jax.device_put(arrays, by_rows(rig.host_mesh)))))
         results[dtype] = np.max(hosts.gather(errors, "testing the kernel"))
     detail = ", ".join(f"{error:.1e} in {dtype} (limit {KERNEL_LIMITS[dtype]:g})" for dtype, error in results.items())
     passed = all(error <= KERNEL_LIMITS[dtype] for dtype, error in results.items())
     return Check("kernel", passed, f"{kernel} differs from dense attention, in value or gradient, by {detail}")
 
 
-@functools.partial(jax.jit, static_argnames="kernel")
 def _error(q: Any, k: Any, v: Any, cotangent: Any, end: Any, begin: Any, kernel: str) -> jax.Array:
     out, backward = jax.vjp(lambda q, k, v: attention(q, k, v, end, begin, kernel), q, k, v)
     got = out, *backward(cotangent)
