@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import importlib.resources
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,8 +18,10 @@ class ConfigError(ValueError):
 
 
 def presets() -> dict[str, Path]:
-    files = sorted(Path(str(importlib.resources.files("cegrpo.presets"))).glob("[!_]*.py"))
-    return {file.stem: file for file in files}
+    package = Path(__file__).resolve().parents[1]
+    packaged = package / "presets"  # Where a wheel keeps a checkout's configs.
+    folder = packaged if packaged.is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
 
 
 def load_config(name: str) -> ConfigDict:

@@ -1,5 +1,8 @@
 import json
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -144,3 +147,12 @@ def test_a_paper_run_from_before_the_mixes_and_lora_resumes():
     config.data.prepared = "prepared"
     with pytest.raises(ConfigError, match=r"data\.mix\.sft was"):
         check_resume(from_dict(old), config, {"sft": 5})
+
+
+def test_python_started_in_a_checkout_finds_that_checkouts_presets(tmp_path):
+    """There the source hides an installed wheel."""
+    shutil.copytree(Path(cegrpo.__file__).parent, tmp_path / "cegrpo")
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "mine.py").write_text("def get_config(): return {'seed': 7}")
+    program = "import cegrpo; print(cegrpo.load_config('mine').seed)"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "7\n"
