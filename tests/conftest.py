@@ -1,4 +1,5 @@
 import os
+import signal
 import types
 from pathlib import Path
 
@@ -13,6 +14,7 @@ os.environ["GOOGLE_APPLICATION_CREDENTIALS"], os.environ["NO_GCE_CHECK"] = "/dev
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # Not the user's own.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore", and passes it on.
 
 
 @pytest.fixture(autouse=True, scope="session")

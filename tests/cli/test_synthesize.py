@@ -46,9 +46,7 @@ def stop_and_resume(out, rows, stop_with, resume):
 
     with serve(reply) as server:
         command = [*flags(server, out, rows), "--concurrency=2"]
-        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job passes on "ignore".
         with subprocess.Popen([*CEGRPO, *command]) as process:
-            signal.signal(signal.SIGINT, inherited)
             try:
                 assert stuck.acquire(timeout=120) and stuck.acquire(timeout=120)
                 process.send_signal(stop_with)
