@@ -65,7 +65,9 @@ def test_ten_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys):
     kill(start_until(lambda: saving("rl")))
     kill(start_until(lambda: rows() == 72))
 
-    assert cli(*command) == RunFolder(smoke).summary()
+    broken, unbroken = cli(*command), RunFolder(smoke).summary()
+    del broken["harvest"]["seconds"], unbroken["harvest"]["seconds"]
+    assert broken == unbroken
     assert untimed(tmp_path, leaving_out=()) == untimed(smoke, leaving_out=())
     for stage, which in (("sft", "best"), ("rl", "best"), ("rl", "latest")):
         np.testing.assert_equal(saved_arrays(tmp_path, stage, which), saved_arrays(smoke, stage, which))
