@@ -115,7 +115,7 @@ def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
     uses, whole = list(_uses(rig)), NamedSharding(here, jax.P())
     longest = max(lengths[-1] for *_, lengths, _ in uses)
     prefills = sorted({capacity.prefill_shape(n) for n in encoding.buckets(longest, 1)}, key=lambda shape: shape[1])
-    vocabulary, floor = _array((policy.decoder.config.vocab_size,), bool, whole), _array((), jnp.int32, whole)
+    vocabulary = _array((policy.decoder.config.vocab_size,), bool, whole)
     way = best_way(policy, here, capacity.slots)
 
     decodes: dict[Any, Program] = {}  # Uses with like shapes share one.
@@ -130,7 +130,7 @@ def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
             for _, prefilled, _ in fitting:
                 held.setdefault(prefilled, []).append((trunks, suffixes, waiting, kept))
             arguments: Any = (policy, trunks, _on(whole, books.table), suffixes, _on(whole, books.slots))
-            arguments += (vocabulary, vocabulary, floor, {}, decoding, capacity.chunk, way)
+            arguments += (vocabulary, vocabulary, _on(whole, books.floor), {}, decoding, capacity.chunk, way)
             name, beside = f"decode ({use})", (*rest, waiting, kept)
             program = Program("decode", name, capacity.slots, length, here, sampling.decode, arguments, beside)
             decodes.setdefault((branches, decoding, length, keeps), program)

@@ -51,9 +51,9 @@ class Schedule:
         return not self._waiting and not self._running
 
     @property
-    def floor(self) -> int:
+    def floor(self) -> np.int32:
         """A chunk ends early once this few slots are live, so that waiting branches need not watch idle slots."""
-        return max(len(self._running) - max(len(self.slots.live) // 8, 1), 0) if self._waiting else 0
+        return np.int32(max(len(self._running) - max(len(self.slots.live) // 8, 1), 0) if self._waiting else 0)
 
     def start_waiting(self) -> Iterator[tuple[Request, int]]:
         """Fills free slots. Yields each request that starts, with the row that its trunk must be written to."""

@@ -21,8 +21,7 @@ from cegrpo.rig import Rig
 from cegrpo.rollouts import Rollouts
 from cegrpo.sampling import layout
 from cegrpo.sampling import programs as sampling
-from cegrpo.training import step
-from cegrpo.training.rl import rollout_decoding
+from cegrpo.training import rl, step
 from cegrpo.trees import Branch, Tree
 from flaxvlm import encoding
 from flaxvlm.pretrained import abstract_model, published_model
@@ -148,7 +147,7 @@ def test_thirty_varied_batches_compile_only_the_listed_programs_and_each_once(ti
     try:
         for number in range(30):
             starts = dict(enumerate(varied_start(rng) for _ in range(rng.integers(1, 6))))
-            (sampled,) = rollouts.sample_in_parts(state.policy, starts, 2, rollout_decoding(config), (number,))
+            (sampled,) = rollouts.sample_in_parts(state.policy, starts, 2, rl.decoding(config), (number,))
             trees = [Tree(g[0].trunk, tuple(Branch(c.ids, 1.0, c.logprobs) for c in g)) for _, g in sampled.values()]
             objective = step.Objective(0.7, (0.2, 0.28)) if number % 2 else step.Objective()
             state, _ = trainer.step(state, trees, objective, 1e-5 * number, updates=1 + number % 3 // 2)
