@@ -1,9 +1,8 @@
 """The keys and values of finished completions, from which a fork starts with no prefill."""
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from cegrpo.sampling import programs
 from cegrpo.sampling.cache import Cache
@@ -18,8 +17,8 @@ class Kept:
     The row is allocated when first needed, and has one shape, so no length of a completion or a fork compiles anything.
     """
 
-    def __init__(self, policy: LanguageModel, capacity: int, put: Callable[[np.ndarray], jax.Array]) -> None:
-        self._policy, self._capacity, self._put = policy, capacity, put
+    def __init__(self, policy: LanguageModel, capacity: int, everywhere: NamedSharding) -> None:
+        self._policy, self._capacity, self._everywhere = policy, capacity, everywhere
         self._cache: Cache | None = None
         self._starts: dict[Trunk | Completion, int] = {}
         self._used = 0
@@ -49,4 +48,4 @@ class Kept:
         return self._splice(trunks, self._cache, row, len(trunk) - 1, 0, self._starts[fork.parent], prefix)
 
     def _splice(self, target: Cache, source: Cache, *places: int) -> Cache:
-        return programs.splice(target, source, self._put(np.array(places, np.int32)))
+        return programs.splice(target, source, jax.device_put(np.array(places, np.int32), self._everywhere))

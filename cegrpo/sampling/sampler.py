@@ -69,19 +69,21 @@ class Capacity:
 class Sampler:
     """Samples from one set of weights. Make a new one after each update: then no cache can outlive its weights.
 
-    All hosts make theirs together, and then each samples alone.
+    All hosts make theirs together, and then each samples alone. Its caches are freed with its last reference, so it
+    must be in no cycle of references.
     """
 
     def __init__(self, policy: LanguageModel, tokenizer: Tokenizer, capacity: Capacity, dtype: DTypeLike) -> None:
         with hosts.together("laying out the weights for decoding"):
             self._policy = for_decoding(policy, dtype)
         self._mesh = mesh_under(self._policy)
+        self._everywhere = NamedSharding(self._mesh, jax.P())
         self._way, self._views = best_way(self._policy, self._mesh, capacity.slots), views_of(self._policy)
         self._stops = np.isin(np.arange(len(tokenizer.allowed)), list(tokenizer.stop_ids))
         self._vocabulary = self._put((tokenizer.allowed, self._stops))
         self._capacity = capacity
         self._caches: dict[str, tuple[tuple[int, int], Cache]] = {}  # Those of the last call, and their shapes.
-        self._kept = Kept(self._policy, capacity.kept_tokens, self._put)
+        self._kept = Kept(self._policy, capacity.kept_tokens, self._everywhere)
         self.prefilled_tokens = 0
 
     def sample(
@@ -154,7 +156,7 @@ class Sampler:
         return request, finished.branch, completion
 
     def _put(self, tree: Any) -> Any:
-        return jax.device_put(tree, NamedSharding(self._mesh, jax.P()))
+        return jax.device_put(tree, self._everywhere)
 
     def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
         """Prefills a batch of trunks of like length whenever the last one is used up."""

@@ -1,5 +1,8 @@
 """Several calls of one sampler: what it keeps, what it reuses, and when it hands over."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +39,21 @@ def test_a_splice_copies_its_run_and_nothing_else():
         expected[:, :, 1, :, at : at + count] = np.array(source)[:, :, 2, :, start : start + count]
         spliced = programs.splice(jax.tree.map(jnp.array, target), source, np.array([1, at, 2, start, count]))
         np.testing.assert_array_equal(spliced, expected)
+
+
+def test_a_sampler_frees_its_caches_as_soon_as_it_is_dropped(world):
+    """The collector of cycles cannot see a device's memory, and may let many steps' caches pile up."""
+    gc.disable()
+    try:
+        instance = sampler(world)
+        completions = responses(world, instance)
+        instance.sample(forks_of(completions, (0.5,)), WARM)
+        caches = [instance._kept._cache, *(cache for _, cache in instance._caches.values())]
+        arrays = [weakref.ref(array) for array in jax.tree.leaves(caches)]
+        del instance, caches
+        assert [array() is None for array in arrays] == [True] * 6
+    finally:
+        gc.enable()
 
 
 def test_forks_from_a_live_cache_equal_those_from_a_cold_one(world):
