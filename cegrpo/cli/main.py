@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import re
 import sys
 import traceback
@@ -31,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         hosts.leave(status, str(error) or type(error).__name__)
         return status
     if hosts.leads():
-        print(json.dumps(data) if args.json else text)
+        try:
+            print(json.dumps(data) if args.json else text, flush=True)
+        except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return args.status
 
 

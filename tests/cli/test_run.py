@@ -1,7 +1,10 @@
 """The command line from end to end, in new processes with one CPU device, as on a laptop."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 of the base model)
 import numpy as np
@@ -100,6 +103,17 @@ def test_data_check_names_each_unusable_row(tmp_path, capsys):
     assert main(["data", "check", str(tmp_path / "problems.jsonl"), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["problems"], [row["id"] for row in result["skipped"]]) == (1, ["b"])
+
+
+def test_a_reader_that_leaves_early_causes_no_error(tmp_path):
+    (tmp_path / "problems.jsonl").write_text(json.dumps({"id": "a", "question": "q", "answer": 1}))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "cegrpo", "data", "check", tmp_path / "problems.jsonl"]
+    with os.fdopen(writer) as pipe:
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.returncode == 0
+    assert "BrokenPipeError" not in done.stderr
 
 
 @pytest.mark.slow
