@@ -133,8 +133,9 @@ class Run(contextlib.ExitStack):
             raise ValueError(f"The harvest's {harvested} tokens leave nothing of rl.max_tokens: raise it")
         planner = Planner(self.config, self.folder, self._rollouts, self._problems("rl"), pool)
         reference = cast(trained(self._policy(start)), self._rig.dtype) if settings.kl else None
+        rollouts = dataclasses.replace(self._rollouts, capacity=self._rig.rl_capacity)
         with self._training("rl", planner.plan, start, budget) as (loop, state):
-            rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state, planner, reference)
+            rl.train(self.config, self.folder, loop, self._trainer, rollouts, state, planner, reference)
 
     def evaluate(self, stage: str | None = None) -> None:
         """Tests a stage's best weights, by default the latest stage's."""

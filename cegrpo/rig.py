@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from cegrpo.config.loading import ConfigError
+from cegrpo.credit.methods import METHODS
 from cegrpo.generation import compute_dtype, model_source
 from cegrpo.prompter import Prompter, instruction_of
 from cegrpo.sampling.sampler import Capacity
@@ -65,6 +67,13 @@ class Rig:
         return Capacity(
             **config.sampler, prompt_tokens=config.prompt.max_tokens, image_tokens=config.model.max_image_tokens
         )
+
+    @property
+    def rl_capacity(self) -> Capacity:
+        """On a pod, a host's share of a step often fits its slots at once."""
+        rl, hosts = self.config.rl, self.mesh.size // self.host_mesh.size
+        waits = math.ceil(rl.batch_size / hosts) * rl.group_size > self.config.sampler.slots
+        return dataclasses.replace(self.capacity, refills=waits or METHODS[rl.method].fork_samples > 0)
 
     def trainer(self, allowed: Any) -> Trainer:
         train = self.config.train

@@ -137,7 +137,7 @@ def _sampler_and_trainer(rig: Rig, processor: Processor) -> Iterator[Check]:
     state = trainer.start(rig.load_policy())
     for _ in range(2):
         start = time.perf_counter()
-        groups = Sampler(state.policy, processor.tokenizer, rig.capacity, rig.dtype).sample(requests, decoding)
+        groups = Sampler(state.policy, processor.tokenizer, rig.rl_capacity, rig.dtype).sample(requests, decoding)
         generated = sum(hosts.gather(sum(len(c.ids) for group in groups for c in group), "counting the tokens"))
         middle = time.perf_counter()
         trees = [Tree(g[0].trunk, tuple(Branch(c.ids, 1 / generated, c.logprobs) for c in g)) for g in groups]

@@ -57,7 +57,7 @@ def sample(job: Job) -> Result:
     decoding = Decoding(max(case.lengths), TEMPERATURE)
 
     def run(lengths: list[int], progress: Any = int) -> list[Completion]:
-        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.rig.capacity, bench.rig.dtype)
+        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.rig.rl_capacity, bench.rig.dtype)
         requests = [Request(trunk, case.branches, (i,), lengths[i]) for i, trunk in enumerate(bench.trunks())]
         return [completion for group in sampler.sample(requests, decoding, progress) for completion in group]
 

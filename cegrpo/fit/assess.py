@@ -1,5 +1,6 @@
 """Compiles a run's programs, adds up their memory, and says what to change if it is too much."""
 
+import copy
 import dataclasses
 import logging
 import re
@@ -44,7 +45,7 @@ def assess(rig: Rig, target: Slice, typical: estimates.Typical, every_bucket: bo
     """By default it compiles the largest bucket of each program, and nothing if the arguments alone are too large."""
     declared, capacity = programs(rig), target.chip.memory
     chosen = declared if every_bucket else list({program.name: program for program in declared}.values())
-    hopeless = any(bytes_per_chip((program.arguments, program.beside)) > capacity for program in chosen)
+    hopeless = any(_held(program) > capacity for program in chosen)
     needs, advice = [], []
     for program in chosen:
         compiled, own = (False, bytes_per_chip(program.arguments)) if hopeless else _compile(program, rig, capacity)
@@ -93,7 +94,7 @@ def _advice(program: Program, rig: Rig, capacity: int, excess: int) -> str:
             f"The weights, their gradients and Adam's moments take {state / GIB:.1f} GiB on each chip: "
             + ", or ".join([*ways, f"use {more} chips, or chips with more memory"])
         )
-    if program.kind == "ViT":
+    if program.kind == "ViT" and bytes_per_chip(program.beside) < capacity:
         return f"The ViT does not fit: set model.max_image_tokens={config.model.max_image_tokens // 2}"
     if program.kind == "step":
         longest = max(config.train.row_lengths)
@@ -102,15 +103,27 @@ def _advice(program: Program, rig: Rig, capacity: int, excess: int) -> str:
         ways += [f"set mesh.tensor={2 * config.mesh.tensor}"] * (0 < 2 * config.mesh.tensor <= rig.host_mesh.size)
         shorter = "lower the longest of train.row_lengths, and prompt.max_tokens or response.max_tokens with it"
         return "The step does not fit: " + ", or ".join([*ways, shorter])
-    caches = bytes_per_chip(program.arguments[1:4] if program.kind == "decode" else program.beside[-1][:2])
-    slots = int(config.sampler.slots * (1 - excess / caches))
-    if slots < 1:
+    if not (slots := _fewer_slots(program, rig, excess)):
         return (
             "Sampling does not fit with even one slot, as each host holds all the weights: use chips with more memory, "
             "or a smaller model.source, or lower prompt.max_tokens and response.max_tokens"
         )
-    fewer = 1 << slots.bit_length() - 1
-    return f"The cache does not fit: set sampler.slots={fewer}, or lower response.max_tokens or prompt.max_tokens"
+    return f"The cache does not fit: set sampler.slots={slots}, or lower response.max_tokens or prompt.max_tokens"
+
+
+def _fewer_slots(program: Program, rig: Rig, excess: int) -> int:
+    """The largest power of two that frees `excess` bytes, or 0. Half the slots can need as many trunks, for refills."""
+    room, config = _held(program) - excess, copy.deepcopy(rig.config)
+    for power in reversed(range((config.sampler.slots - 1).bit_length())):
+        config.sampler.slots = 1 << power
+        smaller = programs(dataclasses.replace(rig, config=config))
+        if all(_held(other) <= room for other in smaller if other.kind == program.kind):
+            return 1 << power
+    return 0
+
+
+def _held(program: Program) -> int:
+    return bytes_per_chip((program.arguments, program.beside))
 
 
 def describe(result: dict[str, Any]) -> str:

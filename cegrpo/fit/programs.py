@@ -18,6 +18,7 @@ from cegrpo.sampling import layout
 from cegrpo.sampling import programs as sampling
 from cegrpo.sampling.forward import best_way
 from cegrpo.sampling.requests import Request
+from cegrpo.sampling.sampler import Capacity
 from cegrpo.sampling.schedule import Schedule
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import rl, step
@@ -84,19 +85,25 @@ def _has_reference(rig: Rig) -> bool:
     return rig.config.rl.steps != 0 and rig.config.rl.kl > 0
 
 
-def _uses(rig: Rig) -> Iterator[tuple[str, int, Decoding, list[int], bool]]:
-    """Each use of the sampler: its name, branches and decoding, its longest trunk's buckets, and whether it keeps."""
+def _uses(rig: Rig) -> Iterator[tuple[str, int, Decoding, list[tuple[int, int]], bool]]:
+    """Each use of the sampler: its name, branches and decoding, the shapes of its table, and whether it keeps."""
     config = rig.config
     prompt, response, pool = config.prompt.max_tokens, config.response.max_tokens, methods.needs_pool(config.rl)
-    yield "evaluation", 1, Decoding(response), encoding.buckets(prompt - 1, 1), False
+
+    def tables(capacity: Capacity, branches: int, longest: int) -> list[tuple[int, int]]:
+        return sorted({capacity.table_shape(branches, min(n, longest)) for n in encoding.buckets(longest, 1)})
+
+    yield "evaluation", 1, Decoding(response), tables(rig.capacity, 1, prompt - 1), False
     if config.rl.steps == 0:
         return
     if pool:
-        yield "harvest", config.harvest.responses, harvest_decoding(config), encoding.buckets(prompt - 1, 1), False
-    prefixed = encoding.buckets(prompt + int(config.harvest.max_prefix_share * response) * pool - 1, 1)
+        branches = config.harvest.responses
+        yield "harvest", branches, harvest_decoding(config), tables(rig.capacity, branches, prompt - 1), False
+    capacity, prefixed = rig.rl_capacity, prompt + int(config.harvest.max_prefix_share * response) * pool - 1
     for name, branches, forks, keeps in methods.samplings(config.rl):
-        lengths = [rig.capacity.fork_length(response)] if forks or keeps else prefixed
-        yield name, branches, rl.decoding(config), lengths, forks or keeps
+        forked = [capacity.table_shape(branches, capacity.fork_length(response))]
+        shapes = forked if forks or keeps else tables(capacity, branches, prefixed)
+        yield name, branches, rl.decoding(config), shapes, forks or keeps
 
 
 def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
@@ -113,19 +120,19 @@ def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
         return _on(NamedSharding(here, partition(here, shapes.keys.shape, (None, None, "heads"))), shapes)
 
     uses, whole = list(_uses(rig)), NamedSharding(here, jax.P())
-    longest = max(lengths[-1] for *_, lengths, _ in uses)
+    longest = max(length for *_, tables, _ in uses for _, length in tables)
     prefills = sorted({capacity.prefill_shape(n) for n in encoding.buckets(longest, 1)}, key=lambda shape: shape[1])
     vocabulary = _array((policy.decoder.config.vocab_size,), bool, whole)
     way = best_way(policy, here, capacity.slots)
 
     decodes: dict[Any, Program] = {}  # Uses with like shapes share one.
     held: dict[int, list[Any]] = {}  # By a prefill's length: the caches that can be there, its own last output too.
-    for use, branches, decoding, lengths, keeps in uses:
+    for use, branches, decoding, tables, keeps in uses:
         kept = cache(1, capacity.kept_tokens) if keeps else None
-        for rows, length in sorted({capacity.table_shape(branches, n) for n in lengths}):
+        for rows, length in tables:
             books = Schedule([Request(blank_trunk(rig), branches)], capacity.slots, rows, decoding.max_new_tokens)
             trunks, suffixes = cache(rows, length), cache(capacity.slots, decoding.max_new_tokens)
-            fitting = [shape for shape in prefills if shape[1] <= length]
+            fitting = [shape for shape in prefills if shape[1] <= encoding.bucket(length)]
             waiting = max((cache(*shape[:2]) for shape in fitting), key=bytes_per_chip)
             for _, prefilled, _ in fitting:
                 held.setdefault(prefilled, []).append((trunks, suffixes, waiting, kept))
@@ -133,7 +140,7 @@ def _sampling(rig: Rig, state: step.State) -> Iterator[Program]:
             arguments += (vocabulary, vocabulary, _on(whole, books.floor), {}, decoding, capacity.chunk, way)
             name, beside = f"decode ({use})", (*rest, waiting, kept)
             program = Program("decode", name, capacity.slots, length, here, sampling.decode, arguments, beside)
-            decodes.setdefault((branches, decoding, length, keeps), program)
+            decodes.setdefault((branches, decoding, rows, length, keeps), program)
 
     # The tower runs between a sampler's calls, and the sampler holds on to its caches meanwhile.
     idle = max(((*caches[:2], caches[3]) for each in held.values() for caches in each), key=bytes_per_chip)

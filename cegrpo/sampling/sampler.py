@@ -42,6 +42,8 @@ class Capacity:
             again when forked.
         prompt_tokens: The longest prompt to expect, and `image_tokens` the largest image. They set the smallest
             buckets, so that a run compiles few shapes.
+        refills: Whether to expect more branches than slots. A group's last branch then holds its trunk's row while
+            its other slots refill, so the table has twice the rows that fill the slots.
     """
 
     slots: int = 16
@@ -50,11 +52,12 @@ class Capacity:
     kept_tokens: int = 65536
     prompt_tokens: int = SHORTEST
     image_tokens: int = 16
+    refills: bool = True
 
     def table_shape(self, branches: int, longest: int) -> tuple[int, int]:
         """Rows and their length. Only the filled part of a row is read, so a long row costs memory but no time."""
-        # Twice the trunks that fill the slots, since a group's last branch holds its row while its other slots refill.
-        return min(self.slots, 2 * math.ceil(self.slots / branches)), bucket(longest, max(self.prompt_tokens, SHORTEST))
+        rows, shortest = (1 + self.refills) * math.ceil(self.slots / branches), max(self.prompt_tokens, SHORTEST)
+        return min(rows, self.slots), shortest if longest <= shortest else bucket(longest)
 
     def fork_length(self, max_new_tokens: int) -> int:
         """The trunk that a table holds while completions are kept or forked, so that one table serves every fork."""
@@ -128,8 +131,7 @@ class Sampler:
                     if request.parent in self._kept:
                         trunks = self._kept.restore(request, trunks, row)
                     else:
-                        source, source_row = next(prefilled)
-                        trunks = programs.insert(trunks, self._put(row), source, self._put(source_row))
+                        trunks = programs.insert(trunks, self._put(row), *next(prefilled))
                 table, slots, floor = self._put((schedule.table, schedule.slots, schedule.floor))
                 settings = (*self._vocabulary, floor, self._views, decoding, capacity.chunk, self._way)
                 suffixes, *out = programs.decode(self._policy, trunks, table, suffixes, slots, *settings)
@@ -158,8 +160,8 @@ class Sampler:
     def _put(self, tree: Any) -> Any:
         return jax.device_put(tree, self._everywhere)
 
-    def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, int]]:
-        """Prefills a batch of trunks of like length whenever the last one is used up."""
+    def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, jax.Array]]:
+        """Prefills a batch of trunks of like length whenever the last one is used up, and so freed."""
         largest = max(len(request.trunk.image_at) for request in requests)
         trunks = (request.trunk for request in requests)
         shapes = itertools.groupby(trunks, lambda trunk: self._capacity.prefill_shape(len(trunk) - 1, largest))
@@ -168,5 +170,5 @@ class Sampler:
                 rows = [empty_row(length, image_tokens, batch[0]) for _ in range(size)]
                 for row, trunk in zip(rows, batch, strict=False):
                     self.prefilled_tokens += write_trunk(row, trunk).stop
-                cache = programs.prefill(self._policy, self._put(stack(rows)), bool(self._views))
-                yield from ((cache, row) for row in range(len(batch)))
+                caches = [programs.prefill(self._policy, self._put(stack(rows)), bool(self._views))] * len(batch)
+                yield from ((caches.pop(), self._put(row)) for row in range(len(batch)))

@@ -58,6 +58,20 @@ def test_a_decode_counts_the_weights_the_caches_and_the_state_beside_them():
     assert bytes_per_chip(decode.beside) == pytest.approx((12 * weights + token * 16384) / 4 + tower, 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("changes", "tables"),
+    [
+        ({"rl.batch_size": 4}, [(4, 8192), (4, 16384)]),
+        ({"rl.batch_size": 5}, [(8, 8192), (8, 16384)]),
+        ({"rl.batch_size": 4, "rl.method": "grpo_ma"}, [(8, 16384)]),
+        ({"prompt.max_tokens": 3000, "response.max_tokens": 4096}, [(8, 3072), (8, 4096), (8, 8192)]),
+    ],
+)
+def test_the_table_has_spare_rows_only_if_branches_wait_and_starts_at_the_prompts_limit(changes, tables):
+    decodes = [program for program in programs(rig_of("paper", **changes)) if program.name == "decode (RL)"]
+    assert [program.arguments[1].keys.shape[1::2] for program in decodes] == tables
+
+
 def test_online_forks_share_the_prompts_program_and_count_the_kept_cache_and_the_reference():
     plain, online = (programs(rig_of("paper", **changes)) for changes in ({}, {"rl.prefixes": "online", "rl.kl": 0.1}))
     (decode,) = [program for program in online if program.kind == "decode" and program.name != "decode (evaluation)"]
@@ -85,15 +99,16 @@ def test_too_few_chips_fail_at_once_with_advice():
     assert "lora.rank" in assess.describe(result)
 
 
-def test_the_advised_number_of_slots_fits(monkeypatch):
-    monkeypatch.setattr(Slice, "chip", Chip(16 * GIB, 1e14, 1e12, {}))
+@pytest.mark.parametrize(("gib", "slots", "fewer"), [(16, 64, 32), (11, 32, 8)])
+def test_the_advised_number_of_slots_fits(monkeypatch, gib, slots, fewer):
+    monkeypatch.setattr(Slice, "chip", Chip(gib * GIB, 1e14, 1e12, {}))
     monkeypatch.setattr(assess, "_compile", lambda program, *_: (False, bytes_per_chip(program.arguments)))
 
     def advice(slots):
         return assess.assess(rig_of("colab", 1, **{"sampler.slots": slots}), Slice("v5e", 1), TYPICAL)["advice"]
 
-    assert any("set sampler.slots=16" in line for line in advice(64))
-    assert advice(16) == []
+    (line,) = advice(slots)
+    assert f"set sampler.slots={fewer}," in line and advice(fewer) == []
 
 
 @pytest.mark.parametrize(("name", "message"), [("v6e-63", "not one of v6e-1, v6e-4"), ("h100", "is no topology")])
@@ -141,7 +156,7 @@ def test_thirty_varied_batches_compile_only_the_listed_programs_and_each_once(ti
         compiled[fun_name] += event.endswith("backend_compile_duration")
 
     rng, trainer = np.random.default_rng(0), rig.trainer(processor.tokenizer.allowed)
-    rollouts = Rollouts(rig.prompter(processor), None, rig.capacity, rig.dtype)
+    rollouts = Rollouts(rig.prompter(processor), None, rig.rl_capacity, rig.dtype)
     state = trainer.start(rig.load_policy())
     jax.monitoring.register_event_duration_secs_listener(count)
     try:

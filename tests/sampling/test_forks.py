@@ -56,6 +56,19 @@ def test_a_sampler_frees_its_caches_as_soon_as_it_is_dropped(world):
         gc.enable()
 
 
+def test_while_it_decodes_it_holds_each_trunk_once_and_a_suffix_for_each_slot(world):
+    capacity = Capacity(slots=6, chunk=8, prefill_tokens=128, prompt_tokens=96, refills=False)
+    instance, held = Sampler(world.policy, world.tokenizer, capacity, jnp.float32), set()
+    before = jax.live_arrays()
+
+    def watch(_):
+        new = [array for array in jax.live_arrays() if array.ndim == 5 and not any(array is old for old in before)]
+        held.add(sum(array.shape[1] * array.shape[3] for array in new))
+
+    instance.sample([Request(trunk, 2, (i,)) for i, trunk in enumerate(world.trunks[:3])], Decoding(32, 0.7), watch)
+    assert held == {2 * (3 * 96 + 6 * 32)}  # Keys and values.
+
+
 def test_forks_from_a_live_cache_equal_those_from_a_cold_one(world):
     instance = sampler(world)
     forks = forks_of(responses(world, instance), (0, 0.4, 1))

@@ -58,9 +58,10 @@ def test_a_branchs_tokens_do_not_depend_on_its_batch(world):
     requests = ragged(world)
     together = sampler(world).sample(requests, WARM)
     backwards = sampler(world).sample(requests[::-1], WARM)[::-1]
+    cramped = sampler(world, refills=False).sample(requests, WARM)
     alone = [sampler(world).sample([dataclasses.replace(request, branches=1)], WARM)[0] for request in requests]
-    for group, same, (first,) in zip(together, backwards, alone, strict=True):
-        assert [c.ids.tolist() for c in group] == [c.ids.tolist() for c in same]
+    for group, same, also, (first,) in zip(together, backwards, cramped, alone, strict=True):
+        assert [c.ids.tolist() for c in group] == [c.ids.tolist() for c in same] == [c.ids.tolist() for c in also]
         assert group[0].ids.tolist() == first.ids.tolist()
     assert together[0][0].ids.tolist() != together[0][1].ids.tolist()
     assert together[0][0].ids[:9].tolist() != together[3][0].ids.tolist()  # The same trunk with another seed.
