@@ -118,7 +118,11 @@ def _norm(gradients: Any) -> jax.Array:
 
 
 def live_bytes() -> int:
-    """In all device arrays. Two views of one buffer count once."""
+    """In all device arrays. A view into another array adds nothing."""
     arrays = [array for array in jax.live_arrays() if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)]
     shards = [shard.data for array in arrays for shard in array.addressable_shards]
-    return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in shards}.values())
+    total = counted_to = 0
+    for start, size in sorted((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards):
+        total += max(start + size - max(start, counted_to), 0)
+        counted_to = max(counted_to, start + size)
+    return total
