@@ -76,7 +76,7 @@ def test_the_base_model_is_small():
     assert 1e6 < sum(file.stat().st_size for file in BASE_MODEL.iterdir()) < 5e6
 
 
-@pytest.mark.slow
+@pytest.mark.by_hand
 def test_the_recipe_trains_every_weight_and_makes_the_shipped_tokenizer(tmp_path, request):
     jax.config.update("jax_disable_most_optimizations", False)  # This one runs for longer than it compiles.
     request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", True))

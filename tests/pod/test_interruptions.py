@@ -11,10 +11,12 @@ from cegrpo.cli.main import main
 from cegrpo.run_folder import RunFolder
 from commands import saved_arrays, untimed
 
-pytestmark = pytest.mark.slow
 
-
-def test_ten_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "ten",
+    [pytest.param(False, id="three", marks=pytest.mark.slow), pytest.param(True, id="ten", marks=pytest.mark.by_hand)],
+)
+def test_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys, ten):
     folder, rng = RunFolder(tmp_path), random.Random(0)
     command = [
         "run",
@@ -47,7 +49,8 @@ def test_ten_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys):
         kill(process)
 
     kill_soon_after((tmp_path / "config.json").exists)
-    kill_soon_after(lambda: rows() >= 2)
+    if ten:
+        kill_soon_after(lambda: rows() >= 2)
     kill(start_until(lambda: rows() >= 12 and saving("sft")))
 
     process = start_until(lambda: rows() >= 21)
@@ -57,13 +60,15 @@ def test_ten_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys):
     cli.finish(process, 143)
     assert [path.name for path in (tmp_path / "checkpoints/sft/latest").iterdir()] == [str(rows())]
 
-    for target in sorted(rng.sample(range(rows() + 5, 66), 2)):
-        kill_soon_after(lambda target=target: rows() >= target)
-    kill(start_until(lambda: saving("sft", "best")))
-    kill_soon_after(lambda: "sft" in folder.summary())
-    kill_soon_after((tmp_path / "prefixes.json").exists)
+    if ten:
+        for target in sorted(rng.sample(range(rows() + 5, 66), 2)):
+            kill_soon_after(lambda target=target: rows() >= target)
+        kill(start_until(lambda: saving("sft", "best")))
+        kill_soon_after(lambda: "sft" in folder.summary())
+        kill_soon_after((tmp_path / "prefixes.json").exists)
     kill(start_until(lambda: saving("rl")))
-    kill(start_until(lambda: rows() == 72))
+    if ten:
+        kill(start_until(lambda: rows() == 72))
 
     broken, unbroken = cli(*command), RunFolder(smoke).summary()
     del broken["harvest"]["seconds"], unbroken["harvest"]["seconds"]
