@@ -6,16 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import flaxvlm
 from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.playground import BASE_MODEL
 from cegrpo.prompter import Prompter, instruction_of
-from cegrpo.sampling.requests import Request
-from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.requests import Completion, Request
+from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.tokens import Decoding
+from cegrpo.trees import Trunk
 from flaxvlm.attention import has_bfloat16
+from flaxvlm.model import LanguageModel
 from flaxvlm.sharding import make_mesh
+from flaxvlm.tokenizer import Tokenizer
 
 
 def model_source(name: str) -> str | Path:
@@ -29,6 +34,12 @@ def compute_dtype(name: str = "auto", device: jax.Device | None = None) -> np.dt
     return jnp.dtype(name)
 
 
+def greedy(policy: LanguageModel, tokenizer: Tokenizer, trunk: Trunk, tokens: int, dtype: DTypeLike) -> Completion:
+    capacity = Capacity(len(trunk), tokens, len(trunk.image_at), slots=1, prefill_tokens=1)
+    ((completion,),) = Sampler(policy, tokenizer, capacity, dtype).sample([Request(trunk)], Decoding(tokens))
+    return completion
+
+
 def generate(model: str, question: str, image: Path | None, plain: bool, max_new_tokens: int) -> dict[str, Any]:
     """`plain` leaves out the Code-CoT instruction."""
     source, dtype, mesh = model_source(model), compute_dtype(), make_mesh(1, 1, -1)
@@ -38,8 +49,7 @@ def generate(model: str, question: str, image: Path | None, plain: bool, max_new
     (trunk,) = prompter.trunks([Problem("given", image, question, answer="")])
     if isinstance(trunk, Skipped):
         raise DataError(trunk.reason)
-    sampler = Sampler(weights.language, processor.tokenizer, Capacity(slots=1, prefill_tokens=1), dtype)
-    ((completion,),) = sampler.sample([Request(trunk)], Decoding(max_new_tokens))
+    completion = greedy(weights.language, processor.tokenizer, trunk, max_new_tokens, dtype)
     return {
         "prompt_ids": trunk.ids.tolist(),
         "token_ids": completion.ids.tolist(),

@@ -53,6 +53,10 @@ def count() -> int:
     return _pod.count
 
 
+def index() -> int:
+    return _pod.index
+
+
 def leads() -> bool:
     """Whether this is the first host, which alone writes the run's files."""
     return _pod.index == 0

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from ml_collections import ConfigDict
 
 import flaxvlm
-from cegrpo import exporting, hosts, lease, paths, splits, tasks, tracking
+from cegrpo import draft_examples, exporting, hosts, lease, paths, splits, tasks, tracking
 from cegrpo.config.checks import check, check_resume, reward_weights
 from cegrpo.config.loading import from_dict, with_absolute_paths
 from cegrpo.credit import methods, prefixes
@@ -29,6 +30,7 @@ from cegrpo.reward.sandbox import Sandbox
 from cegrpo.rig import Rig
 from cegrpo.rollouts import Rollouts
 from cegrpo.run_folder import RunFolder
+from cegrpo.sampling.drafts import NgramTable
 from cegrpo.training import harvest, rl, sft
 from cegrpo.training.checkpoints import Checkpoints
 from cegrpo.training.loop import Loop, Plan
@@ -102,6 +104,12 @@ class Run(contextlib.ExitStack):
             return
         self._prepare("sft", "validation")
         plan = Plan.of(self._problems("sft"), self.config.sft, self.config.seed)
+        if self.folder.writes:
+            order = np.random.default_rng(0).permutation(len(plan.rows)).tolist()
+            self.folder.write_text(
+                draft_examples.FILE, draft_examples.dumps(plan.rows, self._processor.tokenizer, order)
+            )
+        vars(self).pop("_rollouts", None)
         with self._training("sft", plan, "base") as (loop, state):
             sft.train(loop, self._trainer, self._prompter, state)
 
@@ -133,9 +141,8 @@ class Run(contextlib.ExitStack):
             raise ValueError(f"The harvest's {harvested} tokens leave nothing of rl.max_tokens: raise it")
         planner = Planner(self.config, self.folder, self._rollouts, self._problems("rl"), pool)
         reference = cast(trained(self._policy(start)), self._rig.dtype) if settings.kl else None
-        rollouts = dataclasses.replace(self._rollouts, capacity=self._rig.rl_capacity)
         with self._training("rl", planner.plan, start, budget) as (loop, state):
-            rl.train(self.config, self.folder, loop, self._trainer, rollouts, state, planner, reference)
+            rl.train(self.config, self.folder, loop, self._trainer, self._rollouts, state, planner, reference)
 
     def evaluate(self, stage: str | None = None) -> None:
         """Tests a stage's best weights, by default the latest stage's."""
@@ -176,7 +183,7 @@ class Run(contextlib.ExitStack):
     @property
     def chunk_size(self) -> int:
         """A number of responses that keeps all hosts' slots full."""
-        return 16 * self.config.sampler.slots * hosts.count()
+        return 16 * self._rig.capacity.slots * len(self._rig.decoding_mesh.devices)
 
     @functools.cached_property
     def scorer(self) -> tasks.AnyScorer:
@@ -237,7 +244,9 @@ class Run(contextlib.ExitStack):
 
     @functools.cached_property
     def _rollouts(self) -> Rollouts:
-        return Rollouts(self._prompter, self.scorer, self._rig.capacity, self._rig.dtype, self._reward, self._task)
+        rig, ngrams = self._rig, NgramTable(self.config.response.max_tokens)
+        ngrams.add(draft_examples.responses(self._progress.read_json(draft_examples.FILE)))
+        return Rollouts(self._prompter, self.scorer, rig.capacity, rig.dtype, self._reward, self._task, ngrams)
 
 
 def _take(folder: RunFolder, stack: contextlib.ExitStack, wait: bool) -> lease.Lease:

@@ -1,8 +1,10 @@
 """From problems to trunks."""
 
 import collections
+import functools
 import json
 import logging
+import operator
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,11 +15,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from cegrpo import hosts
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import Problem, Skipped
 from cegrpo.protocol.prompts import INSTRUCTION, user_text
 from cegrpo.trees import Trunk
-from flaxvlm.encoding import encode_images
+from flaxvlm.encoding import calls_for, encode_images
 from flaxvlm.prompt import Processor, Prompt
 
 INSTRUCTION_FILE = "cegrpo.json"
@@ -66,10 +69,13 @@ class Prompter:
         self._ahead = {p: self._reader.submit(self._prompt, p) for p in dict.fromkeys(problems) if p not in self._cache}
 
     def trunks(self, problems: Sequence[Problem]) -> list[Trunk | Skipped]:
-        """Each problem's prompt, or why it has none. A prompt over the limit is never cut."""
+        """Each problem's prompt, or why it has none. A prompt over the limit is never cut.
+
+        The tower runs on the whole mesh, so all hosts call this together, each with its own problems.
+        """
         new = [problem for problem in dict.fromkeys(problems) if problem not in self._cache]
-        for start in range(0, len(new), 32):  # Patches take far more memory than features.
-            self._add(new[start : start + 32])
+        for start in range(0, max(hosts.gather(len(new), "counting the images")), 32):
+            self._add(new[start : start + 32])  # A few at a time, as patches take far more memory than features.
         for problem in problems:
             self._cache.move_to_end(problem)
         trunks = [self._cache[problem] for problem in problems]
@@ -89,13 +95,20 @@ class Prompter:
                 log.warning("Problem %s cannot be used: %s", problem.id, error)
                 self._cache[problem] = Skipped(problem.id, str(error))
         images = [prompt.patches for prompt in prompts.values() if prompt.patches is not None]
-        encoded = iter(encode_images(self.tower, images, self._mesh, self._dtype, self._max_image_tokens or 0))
+        encoded = iter(self._encode(images))
         for problem, prompt in prompts.items():
             features = (
                 np.zeros((0, *self.tower.feature_shape), self._dtype) if prompt.patches is None else next(encoded)
             )
             self._cache[problem] = trunk = Trunk(prompt.ids, prompt.positions, prompt.image_at, features)
             self._cached_bytes += _size(trunk)
+
+    def _encode(self, images: Sequence[Any]) -> list[np.ndarray]:
+        largest = self._max_image_tokens or 0
+        needs = hosts.gather(calls_for(self.tower, images, self._mesh, largest), "encoding images")
+        with hosts.deadline("encoding images"):
+            most = functools.reduce(operator.or_, needs)
+            return encode_images(self.tower, images, self._mesh, self._dtype, largest, most)
 
     def _prompt(self, problem: Problem) -> Prompt:
         image = None if problem.image is None else open_image(problem.image)

@@ -2,82 +2,157 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from cegrpo import hosts, kernel_checks
 from cegrpo.config.loading import ConfigError
-from cegrpo.credit.methods import METHODS
+from cegrpo.credit import methods
 from cegrpo.generation import compute_dtype, model_source
 from cegrpo.prompter import Prompter, instruction_of
-from cegrpo.sampling.sampler import Capacity
+from cegrpo.sampling import memory
+from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.layout import decoding_mesh, moving
 from cegrpo.training.step import AdamW, Trainer, batch_shapes
 from flaxvlm import lora
 from flaxvlm.attention import usable_kernels
-from flaxvlm.layers import fill, placed, select
+from flaxvlm.layers import fill, placed, select, trained
 from flaxvlm.model import LanguageModel, Model
 from flaxvlm.pretrained import abstract_model, read_weights
 from flaxvlm.prompt import Processor
-from flaxvlm.sharding import host_devices, make_mesh, mesh_of
+from flaxvlm.sharding import make_mesh, mesh_of, shard_count
+
+USABLE = 0.88  # Of a device's memory. The rest is for the runtime, for fragmentation, and for what estimates miss.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rig:
-    """`tower` and `policy` are abstract. The policy spans the mesh, and each host has a tower for its own images."""
+    """`tower` and `policy` are abstract.
+
+    Attributes:
+        hosts: Each has an equal run of the mesh's devices.
+        memory: The bytes that a device can hold.
+        sampler_kernel: What reads the cache while decoding.
+    """
 
     config: ConfigDict
     mesh: Mesh
-    host_mesh: Mesh
+    hosts: int
+    memory: int
     dtype: np.dtype
     tower: Any
     policy: LanguageModel
-
-    @classmethod
-    def of(cls, config: ConfigDict, model: Model, devices: Sequence[jax.Device], token_ids: tuple[int, ...]) -> "Rig":
-        """`model` is abstract, and `token_ids` are those of `lora.tokens`."""
-        mesh = make_mesh(**config.mesh, devices=devices)
-        host_mesh = mesh_of(host_devices(mesh), (1, -1, 1))
-        dtype, kernel = compute_dtype(config.model.dtype, devices[0]), config.model.attention
-        best, *others = usable_kernels(devices[0], dtype)
-        if kernel not in ("auto", best, *others):
-            raise ConfigError(f"model.attention={kernel} cannot run on {devices[0].device_kind} in {dtype}: use {best}")
-        model.use_kernel(best if kernel == "auto" else kernel)
-        policy = model.language
-        if config.lora.rank:
-            policy = lora.adapted(policy, config.lora.rank, config.lora.alpha, token_ids)
-        return cls(config, mesh, host_mesh, dtype, placed(model.tower, host_mesh, dtype), placed(policy, mesh))
+    sampler_kernel: str
 
     @classmethod
     def here(cls, config: ConfigDict, processor: Processor) -> "Rig":
-        """On the devices of this run."""
+        """On the devices of this run, with the kernels that they are best served by. All hosts call this together."""
         ids = {token: processor.tokenizer.encode(token).tolist() for token in config.lora.tokens if config.lora.rank}
         if split := next((token for token in ids if len(ids[token]) != 1), None):
             raise ConfigError(f"lora.tokens has {split!r}, which is not one token of {config.model.source}")
-        return cls.of(config, abstract_model(processor.folder), jax.devices(), tuple(id for (id,) in ids.values()))
+        memory = min(hosts.gather(_device_memory(), "comparing the devices' memory"))
+        model, token_ids = abstract_model(processor.folder), tuple(id for (id,) in ids.values())
+        rig = cls.of(config, model, token_ids, make_mesh(**config.mesh), jax.devices()[0], hosts.count(), memory)
+        return rig if jax.default_backend() == "cpu" else rig.with_checked_kernels()
+
+    @classmethod
+    def of(
+        cls,
+        config: ConfigDict,
+        model: Model,
+        token_ids: tuple[int, ...],
+        mesh: Mesh,
+        device: Any,
+        host_count: int,
+        memory: int,
+    ) -> "Rig":
+        """`model` is abstract, and `token_ids` are those of `lora.tokens`. `device` decides the dtype and kernels."""
+        dtype, kernel = compute_dtype(config.model.dtype, device), config.model.attention
+        best, *others = usable_kernels(device, dtype)
+        if kernel not in ("auto", best, *others):
+            raise ConfigError(f"model.attention={kernel} cannot run on {device.device_kind} in {dtype}: use {best}")
+        model.use_kernel(best if kernel == "auto" else kernel)
+        sampler_kernel = config.sampler.kernel
+        if sampler_kernel == "auto":
+            sampler_kernel = "pallas" if device.platform == "tpu" else "xla"
+        if sampler_kernel == "pallas" and device.platform == "gpu":
+            raise ConfigError(f"sampler.kernel=pallas is for TPUs, and cannot run on {device.device_kind}: use xla")
+        policy = model.language
+        if config.lora.rank:
+            policy = lora.adapted(policy, config.lora.rank, config.lora.alpha, token_ids)
+        tower, policy = placed(model.tower, _tower_mesh(mesh), dtype), placed(policy, mesh)
+        decoding_mesh(policy, config.sampler.tensor)  # Refuses a replica that the devices cannot form.
+        return cls(config, mesh, host_count, memory, dtype, tower, policy, sampler_kernel)
+
+    def with_checked_kernels(self) -> "Rig":
+        """Compares each Pallas kernel of ours with plain XLA. Under `auto`, XLA replaces one that fails."""
+        config, rig = self.config, self
+        if self.policy.kernel == "flash":  # `auto` never chooses it.
+            kernel_checks.checked("model.attention", "flash", True, self.sequence_error, self.dtype)
+        if self.sampler_kernel == "pallas":
+            asked_for = config.sampler.kernel != "auto"
+            kernel = kernel_checks.checked("sampler.kernel", "pallas", asked_for, self.paged_error, self.dtype)
+            rig = dataclasses.replace(rig, sampler_kernel=kernel)
+        return rig
+
+    def sequence_error(self, dtype: DTypeLike | None = None) -> float:
+        """Of the kernel for whole sequences, against plain XLA."""
+        heads = (self.policy.decoder.config, self.tower.head_shape)
+        return kernel_checks.sequence_error(self.policy.kernel, self.tower_mesh, dtype or self.dtype, *heads)
+
+    def paged_error(self, dtype: DTypeLike | None = None) -> float:
+        """Of the Pallas kernel that reads the cache, against plain XLA."""
+        sizes = (self.policy.decoder.config, self.capacity, self.config.rl.group_size)
+        return kernel_checks.paged_error(self.decoding_mesh, dtype or self.dtype, *sizes)
 
     @property
+    def tower_mesh(self) -> Mesh:
+        return _tower_mesh(self.mesh)
+
+    @property
+    def decoding_mesh(self) -> Mesh:
+        return decoding_mesh(self.policy, self.config.sampler.tensor)
+
+    @functools.cached_property
     def capacity(self) -> Capacity:
-        config = self.config
-        return Capacity(
-            **config.sampler, prompt_tokens=config.prompt.max_tokens, image_tokens=config.model.max_image_tokens
-        )
+        """Slots and pages that the config leaves unset follow from an RL step's batch and the devices' memory."""
+        config, (replicas, _, tensor) = self.config, self.decoding_mesh.devices.shape
+        lengths = (config.prompt.max_tokens, config.response.max_tokens, config.model.max_image_tokens)
+        settings = config.sampler.to_dict() | {"slots": 1, "tensor": tensor, "kernel": self.sampler_kernel}
+        capacity = Capacity(*lengths, **settings)
 
-    @property
-    def rl_capacity(self) -> Capacity:
-        """On a pod, a host's share of a step often fits its slots at once."""
-        rl, hosts = self.config.rl, self.mesh.size // self.host_mesh.size
-        waits = math.ceil(rl.batch_size / hosts) * rl.group_size > self.config.sampler.slots
-        return dataclasses.replace(self.capacity, refills=waits or METHODS[rl.method].fork_samples > 0)
+        groups = math.ceil(math.ceil(config.rl.batch_size / self.hosts) * self.hosts / replicas)
+        branches = groups * config.rl.group_size
+        model = (self.policy.decoder.config, self.dtype, int(USABLE * self.memory) - self._held_while_sampling())
+        if config.sampler.slots is None:
+            capacity = memory.fit_slots(capacity, *model, branches)
+        else:
+            capacity = dataclasses.replace(capacity, slots=math.ceil(config.sampler.slots * self.hosts / replicas))
+        if config.sampler.pages is None:
+            keeps = any(sampling.keeps for sampling in methods.samplings(config.rl))
+            capacity = memory.fit_pages(capacity, *model, kept=branches if keeps else 0)
+        return capacity
+
+    def _held_while_sampling(self) -> int:
+        """The bytes on a device of all weights, in training's layout and the sampler's, and of Adam's moments."""
+        adam = [trained(self.policy)] * 2
+        reference = trained(placed(self.policy, self.mesh, self.dtype)) if self.config.rl.kl else None
+        copy = placed(moving(self.policy, self.decoding_mesh, self.dtype), self.decoding_mesh, self.dtype)
+        return memory.bytes_per_chip((self.tower, self.policy, adam, reference, copy))
 
     def trainer(self, allowed: Any) -> Trainer:
         train = self.config.train
-        shapes = batch_shapes(self.mesh, train.row_lengths, train.tokens_per_device, self.config.model.max_image_tokens)
+        shards = shard_count(self.mesh, "batch") // self.hosts
+        shapes = batch_shapes(shards, train.row_lengths, train.tokens_per_device, self.config.model.max_image_tokens)
         return Trainer(self.mesh, shapes, allowed, self.dtype, train.remat, AdamW(**self.config.optimizer))
 
     def prompter(self, processor: Processor, of_task: str | None = None) -> Prompter:
@@ -85,7 +160,7 @@ class Rig:
         prompt = self.config.prompt
         instruction = instruction_of(processor.folder, prompt.instruction, of_task)
         limits = (prompt.max_tokens, self.config.model.max_image_tokens)
-        return Prompter(processor, self._read(self.tower, "tower."), self.host_mesh, self.dtype, instruction, *limits)
+        return Prompter(processor, self._read(self.tower, "tower."), self.tower_mesh, self.dtype, instruction, *limits)
 
     def load_policy(self, trained: LanguageModel | None = None) -> LanguageModel:
         """The source's policy, or the one whose trained part is given."""
@@ -101,3 +176,15 @@ class Rig:
 
     def _read(self, like: Any, prefix: str) -> Any:
         return read_weights(model_source(self.config.model.source), like, prefix)
+
+
+def _tower_mesh(mesh: Mesh) -> Mesh:
+    """Each device encodes images of its own."""
+    return mesh_of(list(mesh.devices.flat), (mesh.shape["data"], -1, 1))
+
+
+def _device_memory() -> int:
+    """CPU devices share half of the host's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * jax.local_device_count())

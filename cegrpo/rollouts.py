@@ -15,8 +15,10 @@ from cegrpo.prompter import Prompter
 from cegrpo.protocol.spans import Span
 from cegrpo.reward.custom import RewardFunction, total
 from cegrpo.reward.score import Score
+from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.drafts import NgramTable
 from cegrpo.sampling.requests import Completion, Request
-from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.tasks import GEOMETRY, AnyScorer, Rules
 from cegrpo.trees import NO_TRUNK, Trunk
@@ -37,6 +39,7 @@ class Rollouts:
     dtype: DTypeLike
     reward: RewardFunction = total
     task: Rules = GEOMETRY
+    ngrams: NgramTable | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -90,7 +93,7 @@ class Explorer:
     ) -> None:
         began = time.perf_counter()
         self._rollouts, self._decoding, self._seed, self._shuffle = rollouts, decoding, seed, shuffle_rewards
-        self._sampler = Sampler(policy, rollouts.tokenizer, rollouts.capacity, rollouts.dtype)
+        self._sampler = Sampler(policy, rollouts.tokenizer, rollouts.capacity, rollouts.dtype, rollouts.ngrams)
         self.rng = np.random.default_rng(seed)
         self.sampled: list[list[Group]] = []
         self.seconds = {"sample": time.perf_counter() - began, "score": 0.0}
@@ -105,6 +108,12 @@ class Explorer:
             groups = [dataclasses.replace(g, rewards=self.rng.permutation(g.rewards).tolist()) for g in groups]
         self.sampled.append(groups)
         return list(groups)
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """The mean that a live branch drew, over all hosts. Without drafts it is 1."""
+        scheduler = self._sampler.scheduler
+        return scheduler.tokens / max(scheduler.branch_passes, 1)
 
     def events(self, completion: Completion) -> list[Span]:
         return self._rollouts.task.spans(self._rollouts.tokenizer.pieces(completion.ids))
@@ -144,7 +153,10 @@ class Explorer:
             on_end(by_request[request], completion)
 
         # Enough at a time to keep the slots full, with few enough images in memory.
-        while part := list(itertools.islice(waiting, 16 * self._rollouts.capacity.slots)):
+        while True:
+            part = list(itertools.islice(waiting, self._sampler.part_size))
+            if not any(hosts.gather(bool(part), "counting the prompts")):
+                return
             began = time.perf_counter()
             by_request = dict(self._requests(part, branches, keep))
             completions = self._sampler.sample(list(by_request), self._decoding, progress, ended)

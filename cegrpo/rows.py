@@ -25,9 +25,15 @@ def empty_row(length: int, image_tokens: int, like: Trunk) -> Inputs:
 
 def write_trunk(row: Inputs, trunk: Trunk, start: int = 0, slot: int = 0) -> slice:
     """Writes all but the trunk's last token, which is its branches' first input. Returns the places taken."""
-    span, slots = slice(start, start + len(trunk) - 1), slot + np.arange(len(trunk.image_at))
+    row.features[slot : slot + len(trunk.image_at)] = trunk.features
+    return write_ids(row, trunk, start, slot)
+
+
+def write_ids(row: Inputs, trunk: Trunk, start: int, slot: int) -> slice:
+    """The same without the image's features, whose slots begin at `slot`."""
+    span = slice(start, start + len(trunk) - 1)
     row.ids[span], row.positions[span], row.end[span] = trunk.ids[:-1], trunk.positions[:-1], span.stop
-    row.image_slots[start + trunk.image_at], row.features[slots] = slots, trunk.features
+    row.image_slots[start + trunk.image_at] = slot + np.arange(len(trunk.image_at))
     return span
 
 

@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
@@ -17,6 +14,7 @@ import flaxvlm
 from cegrpo import hosts, lease, paths
 from cegrpo.data.problem import DataError
 from cegrpo.generation import model_source
+from cegrpo.kernel_checks import LIMITS
 from cegrpo.playground.problems import problems
 from cegrpo.progress import Progress
 from cegrpo.reward.sandbox import Sandbox, SandboxError
@@ -28,15 +26,11 @@ from cegrpo.training.checkpoints import Checkpoints
 from cegrpo.training.rl import rollout_decoding
 from cegrpo.training.step import Objective
 from cegrpo.trees import Branch, Tree, Trunk
-from flaxvlm import kernels
-from flaxvlm.attention import attention, usable_kernels
+from flaxvlm.attention import usable_kernels
 from flaxvlm.prompt import Processor
-from flaxvlm.sharding import by_rows
 
-LENGTH, NEW_TOKENS = 2000, 128  # At that length, blocks of 512 are full, partial and empty, and the last is padded.
-# The worst error of attention, as a share of the result's scale; and the mean gap in log-probability.
-KERNEL_LIMITS = {"float32": 1e-3, "bfloat16": 4e-2}
-GAP_LIMITS = {"float32": 1e-3, "bfloat16": 5e-2}
+NEW_TOKENS = 128
+GAP_LIMITS = {"float32": 1e-3, "bfloat16": 5e-2}  # Of the mean gap in log-probability.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +46,7 @@ def checks(config: ConfigDict, workdir: str) -> Iterator[Check]:
     rig = Rig.here(config, processor)
     yield _storage(rig, workdir)
     yield _sandbox(config)
-    yield _kernel(rig)
+    yield from _kernels(rig)
     with rig.precision():
         yield from _sampler_and_trainer(rig, processor)
 
@@ -82,62 +76,34 @@ def _sandbox(config: ConfigDict) -> Check:
     return Check("sandbox", not fault, fault or "a known program ran in it")
 
 
-def _kernel(rig: Rig) -> Check:
-    """The decoder's heads on a tree and the ViT's on an image, in the run's dtype and, if it may, in float32."""
-    kernel, config, index = rig.policy.kernel, rig.policy.decoder.config, np.arange(LENGTH, dtype=np.int32)
-    tree = np.select([index < 512, index < 1100, index < 1900], [1900, 1100, 1900], index + 1), None
-    image = np.where(index < 1300, 1300, index + 1), np.where(index < 1300, 0, index)
-    cases: list[tuple[Any, ...]] = [
-        (config.heads, config.kv_heads, config.head_dim, tree),
-        (rig.tower.head_shape[0], *rig.tower.head_shape, image),
-    ]
-    rng, rows, results = np.random.default_rng(0), rig.host_mesh.size, {}
-    device = rig.host_mesh.devices.flat[0]
-    exact = {"float32"} if kernel in usable_kernels(device, "float32") else set()
-    # On a GPU, XLA would spend minutes trying out its own matmul kernels for the dense side.
-    options = {"xla_gpu_enable_triton_gemm": False} if device.platform == "gpu" else None
-    error_of = jax.jit(functools.partial(_error, kernel=kernel), compiler_options=options)
-    for dtype in sorted({rig.dtype.name} | exact):
-        errors = []
-        for heads, kv_heads, dim, intervals in cases:
-            shapes = [(rows, LENGTH, count, dim) for count in (heads, kv_heads, kv_heads, heads)]
-            arrays = [rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
-            arrays += jax.tree.map(lambda row: np.tile(row, (rows, 1)), intervals)
-            with jax.set_mesh(rig.host_mesh), jax.default_matmul_precision("highest" if dtype == "float32" else None):
-                errors.append(float(error_of(*jax.device_put(arrays, by_rows(rig.host_mesh)))))
-        results[dtype] = np.max(hosts.gather(errors, "testing the kernel"))
-    detail = ", ".join(f"{error:.1e} in {dtype} (limit {KERNEL_LIMITS[dtype]:g})" for dtype, error in results.items())
-    passed = all(error <= KERNEL_LIMITS[dtype] for dtype, error in results.items())
-    return Check("kernel", passed, f"{kernel} differs from dense attention, in value or gradient, by {detail}")
-
-
-def _error(q: Any, k: Any, v: Any, cotangent: Any, end: Any, begin: Any, kernel: str) -> jax.Array:
-    out, backward = jax.vjp(lambda q, k, v: attention(q, k, v, end, begin, kernel), q, k, v)
-    got = out, *backward(cotangent)
-    with jax.default_matmul_precision("highest"):
-        mask = kernels.visible(jnp.arange(LENGTH) if begin is None else begin, end)
-        out, backward = jax.vjp(functools.partial(_dense, mask), *(x.astype(jnp.float32) for x in (q, k, v)))
-        wanted = out, *backward(cotangent.astype(jnp.float32))
-    return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in zip(got, wanted, strict=True)]).max()
-
-
-def _dense(mask: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)), v)
+def _kernels(rig: Rig) -> Iterator[Check]:
+    """Each that is not plain XLA against that, in the run's dtype and, if the kernel takes it, in float32."""
+    takes_float32 = rig.policy.kernel in usable_kernels(jax.devices()[0], "float32")
+    for name, kernel, error_of, exact in (
+        ("kernel", rig.policy.kernel, rig.sequence_error, takes_float32),
+        ("paged kernel", rig.sampler_kernel, rig.paged_error, True),
+    ):
+        if kernel == "xla":
+            yield Check(name, True, "it is plain XLA, so there is nothing to compare")
+            continue
+        errors = {dtype: error_of(dtype) for dtype in sorted({rig.dtype.name, "float32" if exact else rig.dtype.name})}
+        detail = ", ".join(f"{error:.1e} in {dtype} (limit {LIMITS[dtype]:g})" for dtype, error in errors.items())
+        passed = all(error <= LIMITS[dtype] for dtype, error in errors.items())
+        yield Check(name, passed, f"{kernel} differs from plain XLA by {detail}")
 
 
 def _sampler_and_trainer(rig: Rig, processor: Processor) -> Iterator[Check]:
     """Samples groups on generated diagrams, and takes a step of size 0 on them: twice, as the first time compiles."""
     rl, decoding, trainer = rig.config.rl, rollout_decoding(rig.config), rig.trainer(processor.tokenizer.allowed)
-    trunks = rig.prompter(processor).trunks(problems("test", max(rig.capacity.slots // rl.group_size, 1)))
+    slots_on_host = rig.capacity.slots * len(rig.decoding_mesh.devices) // rig.hosts
+    trunks = rig.prompter(processor).trunks(problems("test", max(slots_on_host // rl.group_size, 1)))
     requests = [Request(t, rl.group_size, (i,), NEW_TOKENS) for i, t in enumerate(trunks) if isinstance(t, Trunk)]
     if not requests:
         raise DataError(f"The self-test's problems do not fit this config: {trunks[0]}")
     state = trainer.start(rig.load_policy())
     for _ in range(2):
         start = time.perf_counter()
-        groups = Sampler(state.policy, processor.tokenizer, rig.rl_capacity, rig.dtype).sample(requests, decoding)
+        groups = Sampler(state.policy, processor.tokenizer, rig.capacity, rig.dtype).sample(requests, decoding)
         generated = sum(hosts.gather(sum(len(c.ids) for group in groups for c in group), "counting the tokens"))
         middle = time.perf_counter()
         trees = [Tree(g[0].trunk, tuple(Branch(c.ids, 1 / generated, c.logprobs) for c in g)) for g in groups]

@@ -19,7 +19,15 @@ from cegrpo.run_folder import RunFolder
 from cegrpo.training.checkpoints import saved_step
 
 FILE = "sweep.json"  # In each of a sweep's runs: what it was started from, and for which config it has finished.
-_INHERITED = ("format.json", "config.json", "summary.json", "metrics.jsonl", "finished.json", "prefixes.json")
+_INHERITED = (
+    "format.json",
+    "config.json",
+    "summary.json",
+    "metrics.jsonl",
+    "finished.json",
+    "prefixes.json",
+    "drafts.json",
+)
 _INHERITED_FOLDERS = ("checkpoints/sft/best", "eval", "skipped", "tensorboard")
 
 

@@ -14,12 +14,9 @@ from PIL import Image
 import flaxvlm
 from cegrpo.data.images import open_image
 from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.generation import model_source
+from cegrpo.generation import greedy, model_source
 from cegrpo.prompter import Prompter
 from cegrpo.rows import empty_row, stack, write_trunk
-from cegrpo.sampling.requests import Request
-from cegrpo.sampling.sampler import Capacity, Sampler
-from cegrpo.sampling.tokens import Decoding
 from cegrpo.trees import Trunk
 from flaxvlm.model import Inputs, LanguageModel
 from flaxvlm.pretrained import reference_processor
@@ -92,8 +89,7 @@ def _here(source: str | Path, processor: Processor, problem: Problem, tokens: in
     (trunk,) = Prompter(processor, model.tower, mesh, jnp.float32, "").trunks([problem])
     if isinstance(trunk, Skipped):
         raise DataError(trunk.reason)
-    sampler = Sampler(model.language, processor.tokenizer, Capacity(slots=1, prefill_tokens=1), jnp.float32)
-    ((completion,),) = sampler.sample([Request(trunk)], Decoding(tokens))
+    completion = greedy(model.language, processor.tokenizer, trunk, tokens, jnp.float32)
     with jax.set_mesh(mesh):
         logits = _last_logits(model.language, _row(trunk.extend(np.array(forced, np.int32))), len(forced))
     return Answer(trunk.ids.tolist(), completion.ids.tolist(), np.asarray(logits))

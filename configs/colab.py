@@ -13,7 +13,7 @@ def get_config() -> dict[str, Any]:
         "prompt": {"max_tokens": 1024},
         "response": {"max_tokens": 2048},
         "train": {"row_lengths": (2048, 3072), "tokens_per_device": 2048},
-        "sampler": {"slots": 8, "prefill_tokens": 1024, "kept_tokens": 8192},
+        "sampler": {"prefill_tokens": 1024},
         "sft": {"batch_size": 8, "learning_rate": 2e-4, "save_every": 10},
         "harvest": {"problems": 200},
         "rl": {"batch_size": 8, "learning_rate": 2e-5, "save_every": 1},

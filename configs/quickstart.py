@@ -17,7 +17,7 @@ def get_config() -> dict[str, Any]:
             "filter_traces": False,  # The teacher's wrong habits are what RL is to correct.
         },
         "train": {"row_lengths": (384,), "tokens_per_device": 768, "remat": False},
-        "sampler": {"slots": 32, "chunk": 32, "prefill_tokens": 1024, "kept_tokens": 32768},
+        "sampler": {"slots": 32, "chunk": 32, "prefill_tokens": 1024},
         "sandbox": {"require_isolation": False},  # So that it runs on any laptop. What the kernel offers is still used.
         "sft": {"steps": 150, "batch_size": 12, "learning_rate": 1e-3, "validate_every": 150},
         "harvest": {"problems": 192},

@@ -10,7 +10,7 @@ import cegrpo
 def get_config() -> ConfigDict:
     config = cegrpo.load_config("quickstart")
     config.data.limit.update(sft=128, rl=16, validation=16, test=16)
-    config.sampler.update(slots=16, prefill_tokens=64, kept_tokens=4096)
+    config.sampler.update(slots=16, prefill_tokens=64)
     config.sft.update(steps=70, batch_size=3, learning_rate=1.5e-3)
     config.harvest.problems = 16
     config.rl.update(steps=2, batch_size=8)

@@ -27,10 +27,10 @@ _RULES: list[_Rule] = [
     (
         "above 0",
         lambda value: 0 < value < math.inf,
-        "*.max_tokens *.max_image_tokens data.limit.* *.tokens_per_device sampler.* *.cpu_seconds *.memory_mb "
+        "*.max_tokens *.max_image_tokens data.limit.* *.tokens_per_device *.cpu_seconds *.memory_mb "
         "*.batch_size *.epochs *.learning_rate *_every harvest.problems harvest.responses rl.max_prefix_repeats "
         "rl.temperature rl.updates_per_batch optimizer.epsilon optimizer.max_grad_norm *_characters lora.alpha hosts.* "
-        "rl.fork_samples",
+        "rl.fork_samples sampler.slots sampler.pages sampler.tensor sampler.chunk *.prefill_tokens *.kept_tokens",
     ),
     (
         "0 or more",
@@ -38,6 +38,7 @@ _RULES: list[_Rule] = [
         "*.steps *top_k *.workers *.margin *.weight_decay rl.clip_high rl.tie_tolerance rl.saved_trees lora.rank "
         "rl.kl rl.resample_rounds",
     ),
+    ("from 0 to 15", lambda value: 0 <= value <= 15, "sampler.draft_tokens"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "*.warmup harvest.explore rl.prefix_share rl.clip_low"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "rl.top_p"),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.b? reward.answer_tolerance"),
@@ -50,6 +51,7 @@ _RULES: list[_Rule] = [
     ("set", bool, "model.source data.test"),
     ("auto, float32 or bfloat16", lambda value: value in ("auto", "float32", "bfloat16"), "model.dtype"),
     _one_of(("auto", "flash", "splash", "cudnn", "xla"), "model.attention"),
+    _one_of(("auto", "pallas", "xla"), "sampler.kernel"),
     (
         "a tuple of different texts",
         lambda value: len({t for t in value if isinstance(t, str)}) == len(value),
@@ -69,7 +71,10 @@ _RULES: list[_Rule] = [
         "train.row_lengths",
     ),
 ]
-_OPTIONAL = "*.steps data.limit.* *_characters prompt.instruction rl.seed rl.max_tokens rl.fork_samples"
+_OPTIONAL = (
+    "*.steps data.limit.* *_characters prompt.instruction rl.seed rl.max_tokens rl.fork_samples "
+    "sampler.slots sampler.pages sampler.tensor sampler.kept_tokens"
+)
 _HARMLESS = (
     "mesh.* sampler.* train.tokens_per_device train.remat sandbox.workers *isolation *.save_every *_trees eval.* "
     "hosts.* model.attention wandb.* *.profile_steps"

@@ -34,6 +34,7 @@ class Responder:
             for part in self.rollouts.sample_in_parts(self.policy, mine, samples, decoding, seed)
             for index, (_, group) in part.items()
         }
-        own |= {index: self.rollouts.prompter.trunks([problems[index]])[0] for index in mine if index not in own}
+        unusable = [index for index in mine if index not in own]
+        own |= zip(unusable, self.rollouts.prompter.trunks([problems[index] for index in unusable]), strict=True)
         everyone = collections.ChainMap(*hosts.gather(own, "sharing the texts"))
         return [everyone[index] for index in range(len(problems))]

@@ -123,7 +123,7 @@ def explained() -> Iterator[None]:
         for pattern, advice in _ADVICE.items():
             error.args = tuple(re.sub(pattern, advice, part) if isinstance(part, str) else part for part in error.args)
         if "RESOURCE_EXHAUSTED" in str(error):
-            error.add_note("Out of device memory: lower config.sampler.slots or config.train.tokens_per_device.")
+            error.add_note("Out of device memory: lower config.sampler.pages or config.train.tokens_per_device.")
         raise
 
 

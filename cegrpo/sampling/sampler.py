@@ -1,9 +1,9 @@
-"""The branch sampler."""
+"""The branch sampler: requests in, completions out."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,82 +12,59 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from cegrpo import hosts
-from cegrpo.rows import empty_row, stack, write_trunk
-from cegrpo.sampling import programs
-from cegrpo.sampling.cache import Cache
-from cegrpo.sampling.forward import best_way, views_of
-from cegrpo.sampling.kept import Kept
-from cegrpo.sampling.layout import for_decoding, mesh_under
+from cegrpo.sampling import inputs, programs
+from cegrpo.sampling.cache import empty_cache
+from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.drafts import NgramTable
+from cegrpo.sampling.layout import decoding_mesh, for_decoding
+from cegrpo.sampling.replica import Branch, BranchName, Job
 from cegrpo.sampling.requests import Completion, Request
-from cegrpo.sampling.schedule import Finished, Schedule
+from cegrpo.sampling.scheduler import Chunk, Prefill, Scheduler
 from cegrpo.sampling.tokens import Decoding
-from flaxvlm.encoding import bucket
+from cegrpo.trees import Trunk
 from flaxvlm.model import LanguageModel
+from flaxvlm.sharding import by_rows, partition
 from flaxvlm.tokenizer import Tokenizer
-
-SHORTEST = 64  # The smallest bucket of lengths.
-
-Ended = tuple[Request, int, Completion]  # The number is the branch's.
-
-
-@dataclasses.dataclass(frozen=True)
-class Capacity:
-    """Sizes that trade memory for speed. None of them changes what is sampled.
-
-    Attributes:
-        slots: Branches decoded at once.
-        chunk: The most tokens decoded between refills of the slots.
-        prefill_tokens: Trunk tokens in one prefill, padding included. A longer trunk goes alone.
-        kept_tokens: Cache entries kept for forks, a trunk's once. A completion that does not fit is prefilled
-            again when forked.
-        prompt_tokens: The longest prompt to expect, and `image_tokens` the largest image. They set the smallest
-            buckets, so that a run compiles few shapes.
-        refills: Whether to expect more branches than slots. A group's last branch then holds its trunk's row while
-            its other slots refill, so the table has twice the rows that fill the slots.
-    """
-
-    slots: int = 16
-    chunk: int = 64
-    prefill_tokens: int = 4096
-    kept_tokens: int = 65536
-    prompt_tokens: int = SHORTEST
-    image_tokens: int = 16
-    refills: bool = True
-
-    def table_shape(self, branches: int, longest: int) -> tuple[int, int]:
-        """Rows and their length. Only the filled part of a row is read, so a long row costs memory but no time."""
-        rows, shortest = (1 + self.refills) * math.ceil(self.slots / branches), max(self.prompt_tokens, SHORTEST)
-        return min(rows, self.slots), shortest if longest <= shortest else bucket(longest)
-
-    def fork_length(self, max_new_tokens: int) -> int:
-        """The trunk that a table holds while completions are kept or forked, so that one table serves every fork."""
-        return self.prompt_tokens - 1 + max_new_tokens - 1
-
-    def prefill_shape(self, length: int, image_tokens: int = 0) -> tuple[int, int, int]:
-        """Rows, their length, and the image tokens in each."""
-        length = bucket(length, max(self.prompt_tokens // 8, SHORTEST))
-        return max(self.prefill_tokens // length, 1), length, min(bucket(image_tokens, self.image_tokens), length)
 
 
 class Sampler:
     """Samples from one set of weights. Make a new one after each update: then no cache can outlive its weights.
 
-    All hosts make theirs together, and then each samples alone. Its caches are freed with its last reference, so it
-    must be in no cycle of references.
+    All hosts make theirs together, and call it together, each with its own requests. Its cache is freed with its last
+    reference, so it must be in no cycle of references.
     """
 
-    def __init__(self, policy: LanguageModel, tokenizer: Tokenizer, capacity: Capacity, dtype: DTypeLike) -> None:
+    def __init__(
+        self,
+        policy: LanguageModel,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        dtype: DTypeLike,
+        ngrams: NgramTable | None = None,
+    ) -> None:
+        """Drafts draw on `ngrams`, which stays as it is, and on every response that this sampler has finished."""
+        self._capacity, self._stop_ids = capacity, tokenizer.stop_ids
+        self._mesh = mesh = decoding_mesh(policy, capacity.tensor)
         with hosts.together("laying out the weights for decoding"):
-            self._policy = for_decoding(policy, dtype)
-        self._mesh = mesh_under(self._policy)
-        self._everywhere = NamedSharding(self._mesh, jax.P())
-        self._way, self._views = best_way(self._policy, self._mesh, capacity.slots), views_of(self._policy)
-        self._stops = np.isin(np.arange(len(tokenizer.allowed)), list(tokenizer.stop_ids))
-        self._vocabulary = self._put((tokenizer.allowed, self._stops))
-        self._capacity = capacity
-        self._caches: dict[str, tuple[tuple[int, int], Cache]] = {}  # Those of the last call, and their shapes.
-        self._kept = Kept(self._policy, capacity.kept_tokens, self._everywhere)
-        self.prefilled_tokens = 0
+            self._policy = jax.block_until_ready(for_decoding(policy, mesh, dtype))
+        with jax.set_mesh(mesh):
+            self._cache = empty_cache(policy.decoder.config, capacity.pool_pages, capacity.page_tokens, dtype)
+        self._ngrams = ngrams.copy() if ngrams else NgramTable(capacity.response_tokens)
+        stop_ids = np.array(tokenizer.stop_ids, np.int32)
+        self._lookups = programs.Lookups(*map(self._everywhere, (tokenizer.allowed, stop_ids, self._ngrams.cells)))
+        self.scheduler = Scheduler(capacity, len(mesh.devices))
+        self._calls = 0
+        self._kept: dict[Completion, BranchName] = {}
+        # The replicas in which this host has a device, each with the place of its first one there.
+        self._own_replicas: dict[int, int] = {}
+        for (replica, _, place), device in np.ndenumerate(mesh.devices):
+            if device.process_index == jax.process_index():
+                self._own_replicas.setdefault(replica, place)
+
+    @property
+    def part_size(self) -> int:
+        """A number of requests from each host that keeps the slots full for long."""
+        return math.ceil(16 * self._capacity.slots * len(self._mesh.devices) / hosts.count())
 
     def sample(
         self,
@@ -96,79 +73,123 @@ class Sampler:
         progress: Callable[[int], object] = int,
         on_end: Callable[[Request, int, Completion], object] = lambda request, branch, completion: None,
     ) -> list[list[Completion]]:
-        """Each request's completions.
+        """The completions of each of this host's requests.
 
-        `on_end` is given each completion soon after it ends, and `progress` is told how many more have ended after each
-        chunk. Both are called in this thread, while the device decodes the next chunk.
+        `on_end` is given each of them soon after it ends, and `progress` is told how many more have ended after each
+        chunk. Both are called in this thread, while the devices decode the next chunk.
         """
-        if not requests:
-            return []
-        # Short trunks first: they tend to have the most left to generate, and like lengths waste the least reading.
-        given, requests = requests, sorted(dict.fromkeys(requests), key=lambda request: len(request.trunk))
+        self._calls += 1
+        names = {request: (self._calls, hosts.index(), i) for i, request in enumerate(dict.fromkeys(requests))}
+        own: dict[Hashable, Request] = {name: request for request, name in names.items()}
+        jobs = [self._job(name, request, decoding) for name, request in own.items()]
+        jobs = list(itertools.chain(*hosts.gather(jobs, "sharing the requests")))
+        self.scheduler.submit(jobs)
+
         completions = {}
-        for ended in self._chunks(requests, decoding):
-            for request, branch, completion in ended:
-                completions[request, branch] = completion
-                on_end(request, branch, completion)
-            progress(len(ended))
-        return [[completions[request, branch] for branch in range(request.branches)] for request in given]
+        for ended in self._chunks(own, decoding, jobs[0].trunk) if jobs else ():
+            mine = [branch for branch in ended if branch.job.name in own]
+            for branch in mine:
+                request = own[branch.job.name]
+                completions[request, branch.number] = completion = self._completion(request, branch)
+                on_end(request, branch.number, completion)
+            progress(len(mine))
+        return [[completions[request, number] for number in range(request.branches)] for request in requests]
 
-    def _chunks(self, requests: Sequence[Request], decoding: Decoding) -> Iterator[list[Ended]]:
-        """The branches that ended in each chunk, yielded once the next chunk is under way."""
-        capacity, longest = self._capacity, len(requests[-1].trunk) - 1
-        if any(request.keep or request.parent for request in requests):
-            longest = max(longest, capacity.fork_length(decoding.max_new_tokens))
-        shape = capacity.table_shape(max(request.branches for request in requests), longest)
-        shapes = {"trunks": shape, "suffixes": (capacity.slots, decoding.max_new_tokens)}
-        trunks, suffixes = self._take_caches(shapes)
-        schedule = Schedule(requests, capacity.slots, shape[0], decoding.max_new_tokens)
-        prefilled = self._prefill([request for request in requests if request.parent not in self._kept])
-        ended: list[Ended] = []
-        while not schedule.done:
-            hosts.stop_if_asked()
-            with jax.set_mesh(self._mesh):
-                for request, row in schedule.start_waiting():
-                    if request.parent in self._kept:
-                        trunks = self._kept.restore(request, trunks, row)
-                    else:
-                        trunks = programs.insert(trunks, self._put(row), *next(prefilled))
-                table, slots, floor = self._put((schedule.table, schedule.slots, schedule.floor))
-                settings = (*self._vocabulary, floor, self._views, decoding, capacity.chunk, self._way)
-                suffixes, *out = programs.decode(self._policy, trunks, table, suffixes, slots, *settings)
-            yield ended
-            with jax.set_mesh(self._mesh):
-                ended = [self._end(finished, trunks, suffixes) for finished in schedule.advance(*jax.device_get(out))]
-        self._caches = {"trunks": (shapes["trunks"], trunks), "suffixes": (shapes["suffixes"], suffixes)}
+    def _job(self, name: Hashable, request: Request, decoding: Decoding) -> Job:
+        capacity, trunk = self._capacity, request.trunk
+        limit = min(request.max_new_tokens or decoding.max_new_tokens, decoding.max_new_tokens)
+        if limit > capacity.response_tokens or len(trunk) + limit > capacity.longest:
+            raise ValueError(f"A trunk of {len(trunk)} tokens and {limit} new ones do not fit {capacity}")
+        if len(trunk.image_at) > capacity.image_tokens:
+            raise ValueError(f"An image of {len(trunk.image_at)} tokens does not fit {capacity}")
+        bare = dataclasses.replace(trunk, features=trunk.features[:0])
+        parent = self._kept.get(request.parent) if request.parent else None
+        return Job(name, tuple(self._own_replicas), bare, request.branches, limit, request.seed, request.keep, parent)
+
+    def _chunks(self, own: Mapping[Hashable, Request], decoding: Decoding, like: Trunk) -> Iterator[list[Branch]]:
+        """All hosts' branches that ended in each chunk, yielded once the next chunk is under way."""
+        ended: list[Branch] = []
+        for turn in itertools.count():
+            if self.scheduler.done:
+                break
+            with hosts.deadline("sampling"):
+                with jax.set_mesh(self._mesh):
+                    for prefill in self.scheduler.fill():
+                        self._prefill(prefill, own, like)
+                    chunk = self._decode(decoding, like)
+                # A meeting costs the coordinator more the more hosts there are, so a larger pod has them less often.
+                if turn % hosts.count() == 0:
+                    hosts.gather(None, "sampling")
+                yield ended
+                self._learn_ngrams(ended)
+                chunk = jax.device_get(chunk)
+            if not np.isfinite(chunk.logprobs[np.arange(chunk.ids.shape[2]) < chunk.counts[..., None]]).all():
+                raise FloatingPointError("The model's logits are not finite: its weights have diverged")
+            ended = self.scheduler.advance(chunk)
         yield ended
+        self._learn_ngrams(ended)
 
-    def _take_caches(self, shapes: dict[str, tuple[int, int]]) -> list[Cache]:
-        """The last call's where they fit, since what they hold is never read. The others are freed first."""
-        old = {name: cache for name, (shape, cache) in self._caches.items() if shape == shapes[name]}
-        self._caches = {}
-        with jax.set_mesh(self._mesh):
-            return [old.get(name) or programs.empty_cache(self._policy, *shape) for name, shape in shapes.items()]
+    def _prefill(self, prefill: Prefill, own: Mapping[Hashable, Request], like: Trunk) -> None:
+        rows, pages = self._by_replica(
+            lambda replica: jax.tree.map(
+                lambda array: array[None],
+                inputs.prefill_row(prefill.rows[replica], prefill.length, self._capacity, like),
+            )
+        )
+        shape = (self._capacity.prefill_image_tokens(prefill.length), *like.features.shape[1:])
 
-    def _end(self, finished: Finished, trunks: Cache, suffixes: Cache) -> Ended:
-        request, tokens = finished.request, finished.tokens
-        if not np.isfinite(tokens.logprobs).all():
-            raise FloatingPointError("The model's logits are not finite: its weights have diverged")
-        completion = Completion(request.trunk, *tokens, truncated=not self._stops[tokens.ids[-1]])
+        def features_on(index: Any) -> np.ndarray:
+            replica, place = index[0].start or 0, index[1].start or 0
+            features, slot = np.zeros(shape, like.features.dtype), 0
+            for group in prefill.rows[replica]:
+                count = len(group.trunk.image_at)
+                if group.job.name in own and place == self._own_replicas[replica]:
+                    features[slot : slot + count] = own[group.job.name].trunk.features
+                slot += count
+            return features[None, None]
+
+        whole = (len(self._mesh.devices), self._mesh.shape["tensor"], *shape)
+        sharding = NamedSharding(self._mesh, partition(self._mesh, whole, ("batch", "heads")))
+        features = jax.make_array_from_callback(whole, sharding, features_on)
+        self._cache = programs.prefill(self._policy, self._cache, rows, features, pages)
+
+    def _decode(self, decoding: Decoding, like: Trunk) -> Chunk:
+        scheduler, capacity = self.scheduler, self._capacity
+
+        def state_of(replica: int) -> Any:
+            running = scheduler.replicas[replica].running
+            table = inputs.page_table(running, capacity, scheduler.group_shape)
+            return table, inputs.slots_of(running, capacity, like.positions.shape[1])
+
+        table, slots = self._by_replica(state_of)
+        threshold = self._everywhere(np.array(scheduler.refill_threshold, np.int32))
+        self._cache, chunk = programs.decode(
+            self._policy, self._cache, table, slots, self._lookups, threshold, decoding, capacity
+        )
+        return chunk
+
+    def _learn_ngrams(self, ended: Sequence[Branch]) -> None:
+        if ended and self._capacity.draft_tokens:
+            self._ngrams.add([branch.ids for branch in ended])
+            self._lookups = self._lookups._replace(ngrams=self._everywhere(self._ngrams.cells))
+
+    def _completion(self, request: Request, branch: Branch) -> Completion:
+        logprobs, entropies = np.concatenate(branch.logprobs), np.concatenate(branch.entropies)
+        completion = Completion(request.trunk, branch.ids, logprobs, entropies, branch.ids[-1] not in self._stop_ids)
         if request.keep:
-            self._kept.add(completion, trunks, finished.row, suffixes, finished.slot)
-        return request, finished.branch, completion
+            self._kept[completion] = (branch.job.name, branch.number)
+        return completion
 
-    def _put(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._everywhere)
+    def _by_replica(self, arrays_of: Callable[[int], Any]) -> Any:
+        """Arrays with each replica's rows on its devices. A host makes only those of its own replicas."""
 
-    def _prefill(self, requests: Sequence[Request]) -> Iterator[tuple[Cache, jax.Array]]:
-        """Prefills a batch of trunks of like length whenever the last one is used up, and so freed."""
-        largest = max(len(request.trunk.image_at) for request in requests)
-        trunks = (request.trunk for request in requests)
-        shapes = itertools.groupby(trunks, lambda trunk: self._capacity.prefill_shape(len(trunk) - 1, largest))
-        for (size, length, image_tokens), alike in shapes:
-            while batch := list(itertools.islice(alike, size)):
-                rows = [empty_row(length, image_tokens, batch[0]) for _ in range(size)]
-                for row, trunk in zip(rows, batch, strict=False):
-                    self.prefilled_tokens += write_trunk(row, trunk).stop
-                caches = [programs.prefill(self._policy, self._put(stack(rows)), bool(self._views))] * len(batch)
-                yield from ((caches.pop(), self._put(row)) for row in range(len(batch)))
+        def join(*parts: np.ndarray) -> jax.Array:
+            rows, own = len(parts[0]), dict(zip(self._own_replicas, parts, strict=True))
+            shape = (len(self._mesh.devices) * rows, *parts[0].shape[1:])
+            return jax.make_array_from_callback(shape, by_rows(self._mesh), lambda at: own[(at[0].start or 0) // rows])
+
+        return jax.tree.map(join, *map(arrays_of, self._own_replicas))
+
+    def _everywhere(self, array: np.ndarray) -> jax.Array:
+        array = array.copy()  # A device may go on reading the host's memory.
+        return jax.make_array_from_callback(array.shape, NamedSharding(self._mesh, jax.P()), lambda _: array)

@@ -99,4 +99,5 @@ def _account(explore: Explorer, groups: Sequence[Group]) -> Metrics:
         **{name: float(np.mean(tied)) for name, tied in ties.items()},
         **{f"seconds/{phase}": seconds for phase, seconds in explore.seconds.items()},
         "speed/sample_tokens_per_second": tokens / explore.seconds["sample"],
+        "speed/tokens_per_pass": explore.tokens_per_pass,
     }

@@ -22,7 +22,7 @@ from cegrpo.training.packing import Batch, Shape, pack, places
 from cegrpo.trees import Tree
 from flaxvlm.layers import cast, fill, map_weights, trained
 from flaxvlm.model import LanguageModel
-from flaxvlm.sharding import by_rows, constrain, host_devices
+from flaxvlm.sharding import by_rows, constrain
 
 __all__ = ["AdamW", "Objective", "State", "Trainer", "accumulate", "batch_shapes", "no_sums", "score", "update"]
 
@@ -147,11 +147,14 @@ class Trainer:
             yield jax.make_array_from_process_local_data(by_rows(self.mesh), own_rows)
 
 
-def batch_shapes(mesh: Mesh, row_lengths: Sequence[int], tokens_per_device: int, max_image_tokens: int) -> list[Shape]:
-    """One shape for each length of row. A row has room for the largest image, or for a quarter of its length."""
+def batch_shapes(shards: int, row_lengths: Sequence[int], tokens_per_device: int, max_image_tokens: int) -> list[Shape]:
+    """One shape for each length of row, on a host with so many `shards` of a batch.
+
+    A row has room for the largest image, or for a quarter of its length.
+    """
     return [
         Shape(
-            rows=max(tokens_per_device // length, 1) * len(host_devices(mesh)) // mesh.shape["tensor"],
+            rows=max(tokens_per_device // length, 1) * shards,
             length=length,
             image_tokens=min(max(max_image_tokens, length // 4), length),
         )

@@ -27,7 +27,7 @@ def usable_kernels(device: jax.Device, dtype: DTypeLike) -> tuple[str, ...]:
     if device.platform == "tpu":
         return "splash", "flash", "xla"  # `flash` needs less memory, but only JAX's own kernel has run on a TPU.
     if _is_nvidia(device) and has_bfloat16(device) and jnp.dtype(dtype) == jnp.bfloat16:
-        return "flash", "cudnn", "xla"
+        return "xla", "flash", "cudnn"  # Neither kernel has been compared with `xla` on a real GPU.
     return ("xla", "flash", "splash") if device.platform == "cpu" else ("xla",)
 
 

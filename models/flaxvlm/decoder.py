@@ -88,10 +88,12 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
+    """`layers` is one stacked `Layer`, or for decoding a list of them, which `layers.unstack` makes."""
+
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
         self.embed_tokens = Table(config.vocab_size, config.width, ("vocab", "embed"))
-        self.layers = Layer(config)
+        self.layers: Layer | nnx.List[Layer] = Layer(config)
         self.norm = RMSNorm(config.width, config.epsilon)
         self.lm_head = None if config.tied else Table(config.vocab_size, config.width, ("vocab", "embed"))
 
@@ -120,9 +122,16 @@ class Decoder(nnx.Module):
             x, keys_values = layer(x, rotate, attend, index)
             return constrain(after_layer(index, x), "batch"), keys_values
 
-        body = jax.checkpoint(step, prevent_cse=False, policy=None if remat else _PRODUCTS)
-        x, keys_values = jax.lax.scan(body, constrain(x, "batch"), (self.layers, jnp.arange(self.config.layers)))
-        return self.norm(x), keys_values
+        x = constrain(x, "batch")
+        if isinstance(self.layers, Layer):
+            body = jax.checkpoint(step, prevent_cse=False, policy=None if remat else _PRODUCTS)
+            x, keys_values = jax.lax.scan(body, x, (self.layers, jnp.arange(self.config.layers)))
+            return self.norm(x), keys_values
+        traced_once, by_layer = jax.jit(step), []
+        for index, layer in enumerate(self.layers):
+            x, keys_values = traced_once(x, (layer, jnp.int32(index)))
+            by_layer.append(keys_values)
+        return self.norm(x), jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_layer)
 
     def logits(self, hidden: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
         """In float32, whatever the weights' dtype. The head may have been replaced by its `sharding.copies`."""

@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from flaxvlm.layers import cast
-from flaxvlm.sharding import by_rows, shard_count
+from flaxvlm.sharding import by_rows, constrain, shard_count
 
 PATCHES_PER_DEVICE = 1024
 
@@ -33,38 +34,62 @@ def fewest_patches(tower: Any, max_tokens: int) -> int:
 
 
 def batch_rows(mesh: Mesh, length: int) -> int:
+    """The images in one call of the tower, on all hosts."""
     return max(PATCHES_PER_DEVICE // length, 1) * shard_count(mesh, "batch")
 
 
-def encode_images(
-    tower: Any, images: Sequence[Any], mesh: Mesh, dtype: DTypeLike, max_tokens: int = 0
-) -> list[Float[np.ndarray, "tokens streams width"]]:
-    """The features of each of `images`, which are `Prompt.patches`. The mesh's devices are this host's."""
-    counts = [len(image[0]) for image in images]
-    by_length = collections.defaultdict(list)
-    for index, count in enumerate(counts):
-        by_length[bucket(count, fewest_patches(tower, max_tokens))].append(index)
+def calls_for(tower: Any, images: Sequence[Any], mesh: Mesh, max_tokens: int = 0) -> collections.Counter[int]:
+    """By bucket, the calls of the tower that this host's images need."""
+    buckets = _by_bucket(tower, images, max_tokens)
+    return collections.Counter({n: math.ceil(len(own) / _rows_on_host(mesh, n)) for n, own in buckets.items()})
 
-    features: dict[int, np.ndarray] = {}
-    for length, indices in by_length.items():
-        rows = batch_rows(mesh, length)
-        for start in range(0, len(indices), rows):
-            batch = indices[start : start + rows]
-            patches = jax.tree.map(functools.partial(_stack, rows, length), *(images[i] for i in batch))
-            real = np.array([counts[i] for i in batch] + [0] * (rows - len(batch)), np.int32)
+
+def encode_images(
+    tower: Any,
+    images: Sequence[Any],
+    mesh: Mesh,
+    dtype: DTypeLike,
+    max_tokens: int = 0,
+    calls: Mapping[int, int] | None = None,
+) -> list[Float[np.ndarray, "tokens streams width"]]:
+    """The features of each of `images`, which are `Prompt.patches`.
+
+    The hosts of a mesh call this together, each with its own images, and with the most `calls` that any of them needs.
+    """
+    buckets, features = _by_bucket(tower, images, max_tokens), {}
+    for length, count in sorted((calls or calls_for(tower, images, mesh, max_tokens)).items()):
+        rows = _rows_on_host(mesh, length)
+        for call in range(count):
+            batch = buckets[length][call * rows : (call + 1) * rows]
+            patches = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), tower.patch_shapes(rows, length))
+            counts = np.zeros(rows, np.int32)
+            for row, index in enumerate(batch):
+                counts[row] = len(images[index][0])
+                for padded, array in zip(patches, images[index], strict=True):
+                    padded[row, : len(array)] = array
+            inputs = jax.make_array_from_process_local_data(by_rows(mesh), (patches, counts))
             with jax.set_mesh(mesh):
-                out = jax.device_get(run_tower(tower, *jax.device_put((patches, real), by_rows(mesh)), dtype))
-            features |= {i: out[row, : counts[i] // tower.patches_per_token].copy() for row, i in enumerate(batch)}
+                out = _own_rows(run_tower(tower, *inputs, dtype))
+            features |= {i: out[row, : counts[row] // tower.patches_per_token].copy() for row, i in enumerate(batch)}
     return [features[index] for index in range(len(images))]
 
 
-def _stack(rows: int, length: int, *arrays: np.ndarray) -> np.ndarray:
-    out = np.zeros((rows, length, *arrays[0].shape[1:]), arrays[0].dtype)
-    for row, array in enumerate(arrays):
-        out[row, : len(array)] = array
-    return out
+def _by_bucket(tower: Any, images: Sequence[Any], max_tokens: int) -> dict[int, list[int]]:
+    indices = collections.defaultdict(list)
+    for index, image in enumerate(images):
+        indices[bucket(len(image[0]), fewest_patches(tower, max_tokens))].append(index)
+    return indices
+
+
+def _rows_on_host(mesh: Mesh, length: int) -> int:
+    return batch_rows(mesh, length) * len(mesh.local_devices) // mesh.size
+
+
+def _own_rows(array: jax.Array) -> np.ndarray:
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return np.concatenate(jax.device_get([shards[start] for start in sorted(shards)]))
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def run_tower(tower: Any, patches: Any, counts: jax.Array, dtype: DTypeLike) -> jax.Array:
-    return cast(tower, dtype)(patches, counts)
+    return constrain(cast(tower, dtype)(patches, counts), "batch")

@@ -23,7 +23,7 @@ def visible(begin: Int[Array, "... length"], end: Int[Array, "... length"]) -> B
 
 def flash(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
     """Our own kernel, for TPUs and GPUs. It stores no mask, and skips each block that the mask leaves empty."""
-    return attend(q, k, v, begin, end, plan_for(_platform(), q.dtype, interpret=_platform() == "cpu"))
+    return attend(q, k, v, begin, end, plan_for(platform(), q.dtype, interpret=platform() == "cpu"))
 
 
 def splash(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
@@ -40,7 +40,7 @@ def splash(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
         *heads, begin, end = row
         mask = visible(jnp.append(begin, padding), jnp.append(end, padding + 1))
         kernel = splash_attention.make_splash_mha_single_device(
-            mask[None], block_sizes=splash_attention.BlockSizes(**sizes), interpret=_platform() != "tpu"
+            mask[None], block_sizes=splash_attention.BlockSizes(**sizes), interpret=platform() != "tpu"
         )
         # JAX 0.12's builder turns this flag into an array, on which its kernel cannot branch.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
@@ -56,7 +56,7 @@ def cudnn(q: Heads, k: Heads, v: Heads, begin: PerKey, end: PerKey) -> Heads:
     return jax.nn.dot_product_attention(q, k, v, mask=visible(begin, end)[:, None], implementation="cudnn")
 
 
-def _platform() -> str:
+def platform() -> str:
     """The mesh's, which is not the backend's while compiling for devices that are not there."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()

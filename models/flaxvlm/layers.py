@@ -57,6 +57,18 @@ def fill(part: T, whole: T) -> T:
     return jax.tree.map(choose, part, whole, is_leaf=_is_weight)
 
 
+def unstack(tree: T) -> list[T]:
+    """Each layer of a stacked module, as a module of its own."""
+
+    def layer(index: int) -> T:
+        def take(param: nnx.Param) -> nnx.Param:
+            return nnx.Param(param[index], axes=param.axes[1:], stacked=False, frozen=param.frozen)
+
+        return jax.tree.map(take, tree, is_leaf=_is_weight)
+
+    return [layer(index) for index in range(len(jax.tree.leaves(tree)[0]))]
+
+
 def _is_weight(node: Any) -> bool:
     return isinstance(node, nnx.Param)
 

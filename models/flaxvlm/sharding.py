@@ -12,6 +12,7 @@ Axes = tuple[str | None, ...]
 AXES = ("data", "fsdp", "tensor")
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
+    "draws": ("data", "fsdp", "tensor"),  # Rows of logits, each whole on one device.
     "embed": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -23,34 +24,36 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence[
     """Arranges devices, by default all of them, along (data, fsdp, tensor). One size may be -1, for the rest.
 
     A host's devices stand together. So the tensor axis stays within a host, and a host holds whole rows of a batch.
+    The sizes are those of one TPU slice. Further slices extend the data axis, as the links between them are slow.
     """
     devices = jax.devices() if devices is None else devices
+    slices = slice_count(devices)
     try:
-        shape = np.empty(len(devices)).reshape(data, fsdp, tensor).shape
+        data, fsdp, tensor = np.empty(len(devices) // slices).reshape(data, fsdp, tensor).shape
     except ValueError:
         raise ValueError(
-            f"A mesh of data={data}, fsdp={fsdp}, tensor={tensor} does not fit {len(devices)} device(s)"
+            f"A mesh of data={data}, fsdp={fsdp}, tensor={tensor} does not fit {len(devices) // slices} device(s)"
         ) from None
-    hosts = len({device.process_index for device in devices})
+    shape, hosts = (slices * data, fsdp, tensor), len({device.process_index for device in devices})
     if hosts == 1:
         return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
-    if len(devices) // hosts % shape[2]:
-        raise ValueError(f"A mesh's tensor={shape[2]} must divide the {len(devices) // hosts} device(s) of a host")
-    return mesh_of(sorted(devices, key=lambda device: (device.process_index, device.id)), shape)
+    if len(devices) // hosts % tensor:
+        raise ValueError(f"A mesh's tensor={tensor} must divide the {len(devices) // hosts} device(s) of a host")
+    return mesh_of(sorted(devices, key=lambda device: (_slice_of(device), device.process_index, device.id)), shape)
+
+
+def slice_count(devices: Sequence[jax.Device]) -> int:
+    return len({_slice_of(device) for device in devices})
+
+
+def _slice_of(device: jax.Device) -> int:
+    """Only a TPU of a multislice job says. A GPU's `slice_index` means its host."""
+    return getattr(device, "slice_index", 0) if device.platform == "tpu" else 0
 
 
 def mesh_of(devices: Sequence[jax.Device], shape: Sequence[int]) -> Mesh:
     """A mesh that keeps the devices' order. One program can span only meshes that share it."""
     return Mesh(np.array(devices).reshape(shape), AXES, (AxisType.Auto,) * 3)
-
-
-def host_devices(mesh: Mesh) -> list[jax.Device]:
-    """This host's devices, in the mesh's order. Among devices that exist only to compile for, the last host's."""
-    devices = list(mesh.devices.flat)
-    # Without hardware, libtpu misnumbers the chips of a program for the host at a v5e or v6e slice's origin.
-    real = devices[0].platform == jax.default_backend() or devices[0].platform == "cpu"
-    host = jax.process_index() if real else devices[-1].process_index
-    return [device for device in devices if device.process_index == host]
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:

@@ -1,0 +1,116 @@
+"""Keeps all replicas in lockstep. Every host runs the same scheduler on the same jobs, and so needs to ask no other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.replica import Branch, Group, Job, Replica
+from flaxvlm.model import AnyArray
+
+
+class Chunk(NamedTuple):
+    """What some passes drew. Of a slot's tokens in a pass, only the first `counts` are its own."""
+
+    ids: Int[AnyArray, "passes slots queries"]
+    logprobs: Float[AnyArray, "passes slots queries"]
+    entropies: Float[AnyArray, "passes slots queries"]
+    counts: Int[AnyArray, "passes slots"]
+    live: Bool[AnyArray, " slots"]  # At the end.
+
+
+class Prefill(NamedTuple):
+    """One call of the prefill program: for each replica, the groups whose trunks share its row of `length` tokens."""
+
+    length: int
+    rows: list[list[Group]]
+
+
+class Scheduler:
+    """Until it is `done`: run the prefills that `fill` gives, decode a chunk, and hand that to `advance`.
+
+    Attributes:
+        group_shape: The most groups of a replica at once, and the slots of each, for the jobs last submitted.
+        tokens: Drawn so far, in `branch_passes` passes of a live branch.
+    """
+
+    def __init__(self, capacity: Capacity, replicas: int) -> None:
+        self._capacity = capacity
+        self.replicas = [Replica(capacity) for _ in range(replicas)]
+        self.group_shape = capacity.group_shape(1)
+        self.tokens = self.branch_passes = self.prefilled_tokens = self.peak_pages = 0
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """A fork goes where its parent is kept, and any other job to the replica of its host that has least to do."""
+        self.group_shape = self._capacity.group_shape(max((job.branches for job in jobs), default=1))
+        work = [0] * len(self.replicas)
+        # Short trunks first: they tend to have the most left to generate.
+        for job in sorted(jobs, key=lambda job: len(job.trunk)):
+            with_parent = [index for index in job.replicas if job.parent in self.replicas[index].kept]
+            index = min(with_parent or job.replicas, key=work.__getitem__)
+            work[index] += job.branches * job.limit
+            self.replicas[index].submit(job)
+
+    @property
+    def done(self) -> bool:
+        return not any(replica.waiting or replica.running for replica in self.replicas)
+
+    @property
+    def refill_threshold(self) -> int:
+        """A chunk ends once only so many slots are live, so that waiting branches need not watch idle slots.
+
+        It counts over all replicas, so that one prefill, for which all of them stop, tends to serve many.
+        """
+        if not any(replica.waiting for replica in self.replicas):
+            return 0
+        running = sum(len(replica.running) for replica in self.replicas)
+        return max(running - max(len(self.replicas) * self._capacity.slots // 8, 1), 0)
+
+    def fill(self) -> list[Prefill]:
+        rows = [self._pack(replica.fill(self.group_shape[0])) for replica in self.replicas]
+        self.peak_pages = max(self.peak_pages, *(replica.pool.used for replica in self.replicas))
+        prefills = []
+        for turn in range(max(map(len, rows))):
+            together = [own[turn] if turn < len(own) else [] for own in rows]
+            prefills.append(Prefill(self._capacity.prefill_length(max(map(self._tokens, together))), together))
+            self.prefilled_tokens += sum(len(group.trunk) - 1 for row in together for group in row)
+        return prefills
+
+    def advance(self, chunk: Chunk) -> list[Branch]:
+        """Takes in a chunk that was decoded for the running branches, and returns those that ended in it."""
+        self.tokens += int(chunk.counts.sum())
+        self.branch_passes += int(np.count_nonzero(chunk.counts))
+        drawn = np.arange(chunk.ids.shape[2]) < chunk.counts[..., None]
+        slots, ended = len(chunk.live) // len(self.replicas), []
+        for index, replica in enumerate(self.replicas):
+            for slot, branch in enumerate(list(replica.running), index * slots):
+                own = drawn[:, slot]
+                ids = chunk.ids[:, slot][own]
+                branch.ids = np.concatenate([branch.ids, ids])
+                branch.logprobs.append(chunk.logprobs[:, slot][own])
+                branch.entropies.append(chunk.entropies[:, slot][own])
+                branch.cached += len(ids)
+                if not chunk.live[slot]:
+                    replica.finish(branch)
+                    ended.append(branch)
+        return ended
+
+    def _pack(self, groups: Sequence[Group]) -> list[list[Group]]:
+        """Each trunk, longest first, goes into the first row that has room for it and its image."""
+        length = self._capacity.prefill_length(self._capacity.prefill_tokens)
+        rows: list[list[Group]] = []
+        for group in sorted(groups, key=lambda group: -len(group.trunk)):
+            for row in rows:
+                tokens, images = self._tokens([*row, group]), sum(len(each.trunk.image_at) for each in (*row, group))
+                if tokens <= length and images <= self._capacity.prefill_image_tokens(length):
+                    row.append(group)
+                    break
+            else:
+                rows.append([group])
+        return rows
+
+    def _tokens(self, row: Sequence[Group]) -> int:
+        """Each trunk starts a page."""
+        return self._capacity.page_tokens * sum(self._capacity.pages_for(len(group.trunk) - 1) for group in row)
