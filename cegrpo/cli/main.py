@@ -14,6 +14,11 @@ from cegrpo.cli import check, generate, measurements, planning, prepare, stages,
 from cegrpo.lease import Taken
 from cegrpo.reward.sandbox import SandboxError
 
+# XLA, libtpu and tensorstore tell their errors apart only in their texts.
+_PEER_LOST = re.compile(r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|UNKNOWN: .*Connection (closed|reset)")
+_TPU_NOT_OPENED = re.compile(r"open\(/dev/(?:vfio|accel)[^)]*\): (?P<reason>.*)")
+_TPU_HALTED = "The program continuator has halted unexpectedly"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
@@ -53,15 +58,18 @@ def _explain(error: BaseException, with_traceback: bool) -> int:
 
 
 def _may_pass(error: BaseException | None) -> bool:
-    """Whether an error, or one that led to it, is of a host, the network or a service, and so worth another try."""
+    """Whether an error, or one that led to it, is of a host, a chip, the network or a service, and worth a retry."""
     if error is None:
         return False
+    text = str(error)
+    if not_opened := _TPU_NOT_OPENED.search(text):
+        # A process that is ending lets go of the chips. A missing or forbidden device stays so, whatever its code.
+        return not_opened["reason"].startswith("Device or resource busy")
     status = getattr(getattr(error, "response", None), "status_code", None)
-    # XLA and tensorstore tell their errors apart only in their texts.
-    lost = re.match(r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|UNKNOWN: .*Connection (closed|reset)", str(error))
+    lost = bool(_PEER_LOST.match(text)) or _TPU_HALTED in text
     passing = isinstance(error, hosts.HostLost | Taken | ConnectionError | TimeoutError)
     busy = status == 429 or status in range(500, 600)
-    return passing or busy or bool(lost) or _may_pass(error.__cause__ or error.__context__)
+    return passing or busy or lost or _may_pass(error.__cause__ or error.__context__)
 
 
 def _parser() -> argparse.ArgumentParser:
