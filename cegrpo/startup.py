@@ -33,16 +33,21 @@ def set_environment() -> None:
 
 
 def join_hosts(timeout: float) -> None:
-    """Joins the other hosts of a TPU slice, or those that JAX_COORDINATOR_ADDRESS names. Otherwise does nothing."""
+    """Joins the other hosts of the TPU slices, or those that JAX_COORDINATOR_ADDRESS names, and starts the chips."""
     import jax
-    from jax._src.distributed import global_state  # JAX has no public way to its key-value store.
+    from jax._src.distributed import global_state as state  # JAX has no public way to its key-value store.
 
     settings = cluster_settings(os.environ, _has_tpu())
     if settings is not None and not jax.distributed.is_initialized():
         jax.distributed.initialize(**settings, initialization_timeout=max(int(timeout), 300))
-    if jax.process_count() > 1 and global_state.client is None:
+        # Already now, so that a host whose chips do not start can `hosts.leave` with its own status. JAX's exit would
+        # wait for the others, and abort. A TPU may number the hosts anew, so they connect again below.
+        hosts.connect(state.process_id, state.num_processes, state.client, bool(state.service), timeout)
+    if _has_tpu():
+        _refuse_cpu_fallback()
+    if jax.process_count() > 1 and state.client is None:
         raise ValueError("This slice has several hosts: set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES, JAX_PROCESS_ID")
-    hosts.connect(jax.process_index(), jax.process_count(), global_state.client, bool(global_state.service), timeout)
+    hosts.connect(jax.process_index(), jax.process_count(), state.client, bool(state.service), timeout)
 
 
 def cluster_settings(environment: Mapping[str, str], has_tpu: bool) -> dict | None:
@@ -57,6 +62,19 @@ def cluster_settings(environment: Mapping[str, str], has_tpu: bool) -> dict | No
     if "TPU_WORKER_HOSTNAMES" in environment:  # GKE, Colab and Kaggle.
         return {} if "," in environment["TPU_WORKER_HOSTNAMES"] or "MEGASCALE_NUM_SLICES" in environment else None
     return None if "TPU_SKIP_MDS_QUERY" in environment else {}
+
+
+def _refuse_cpu_fallback() -> None:
+    """JAX takes the CPU for a TPU that fails if JAX_PLATFORMS is empty, libtpu is missing or the chip is new to it."""
+    import jax
+
+    if jax.config.values["jax_platforms"] or jax.default_backend() != "cpu":
+        return
+    try:
+        jax.devices("tpu")
+    except RuntimeError as error:  # It has the reason that JAX kept quiet.
+        advice = "It needs cegrpo's `tpu` extra. To run on the CPU instead, set JAX_PLATFORMS=cpu"
+        raise OSError(f"This machine's TPU did not start: {error}\n{advice}") from error
 
 
 def _has_tpu() -> bool:
