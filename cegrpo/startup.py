@@ -59,8 +59,12 @@ def cluster_settings(environment: Mapping[str, str], has_tpu: bool) -> dict | No
         return {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
     if not has_tpu or environment.get("JAX_PLATFORMS") == "cpu":
         return None
-    if "TPU_WORKER_HOSTNAMES" in environment:  # GKE, Colab and Kaggle.
-        return {} if "," in environment["TPU_WORKER_HOSTNAMES"] or "MEGASCALE_NUM_SLICES" in environment else None
+    # GKE, Colab and Kaggle list this slice's hosts. JAX reads the other slices' from the MEGASCALE_ variables.
+    hosts_in_slice = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES"))
+    if hosts_in_slice is not None:
+        slices = int(environment.get("MEGASCALE_NUM_SLICES") or 1)
+        return {} if "," in hosts_in_slice or slices > 1 else None
+    # A TPU VM has all of that in its metadata, so even a slice of one host may be one of several.
     return None if "TPU_SKIP_MDS_QUERY" in environment else {}
 
 

@@ -5,6 +5,7 @@ import types
 from pathlib import Path
 
 import pytest
+from jax._src.clusters import ClusterEnv, cloud_tpu_cluster
 
 from cegrpo import hosts, startup
 from cegrpo.cli.main import _explain
@@ -56,11 +57,32 @@ def test_each_host_reads_only_its_share_of_the_same_batch(monkeypatch):
         pytest.param({"JAX_PLATFORMS": "cpu"}, True, None, id="TPU VM's CPU"),
         pytest.param({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_SKIP_MDS_QUERY": "true"}, True, {}, id="GKE"),
         pytest.param({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_SKIP_MDS_QUERY": "1"}, True, None, id="Colab"),
+        pytest.param({"TPU_PROCESS_ADDRESSES": "a:1,b:1", "TPU_SKIP_MDS_QUERY": "1"}, True, {}, id="GKE, with ports"),
+        pytest.param({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True, {}, id="two slices of a host"),
+        pytest.param({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "1"}, True, None, id="one slice of a host"),
         pytest.param({"JAX_COORDINATOR_ADDRESS": "first:1"}, False, {}, id="Slurm"),
     ],
 )
 def test_hosts_are_looked_for_only_where_there_may_be_some(variables, has_tpu, expected):
     assert startup.cluster_settings(variables, has_tpu) == expected
+
+
+@pytest.mark.parametrize("on_gke", [True, False], ids=["GKE", "TPU VM"])
+def test_jax_numbers_the_hosts_of_all_slices(on_gke, monkeypatch):
+    """The second host of the last of three slices."""
+    slices = {"MEGASCALE_NUM_SLICES": "3", "MEGASCALE_SLICE_ID": "2", "MEGASCALE_COORDINATOR_ADDRESS": "127.0.0.1:8080"}
+    variables = slices | {"TPU_WORKER_HOSTNAMES": "e,f", "TPU_WORKER_ID": "1"} if on_gke else {}
+    metadata = {
+        "tpu-env": "\n".join(f"{key}: '{value}'" for key, value in slices.items()),
+        "worker-network-endpoints": "e,f",
+        "agent-worker-number": "1",
+    }
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
+    monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: (metadata[key], 200))
+    assert startup.cluster_settings(variables, has_tpu=True) == {}
+    found = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, None, None, initialization_timeout=1)
+    assert found[:3] == ("127.0.0.1:8482", 6, 5)
 
 
 def test_the_compilation_cache_is_on_unless_the_user_has_a_say(monkeypatch, tmp_path):
