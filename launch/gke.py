@@ -57,6 +57,8 @@ def submit(args: argparse.Namespace) -> None:
             "termination-grace-period-seconds": _GRACE_SECONDS,
             "command": " ".join(map(quote, command)),
         }
+        if args.slices > 1:
+            flags = {"num-slices": args.slices, **flags}
         words = [*job.place(args), *args.create_flag, *(f"--{key}={value}" for key, value in flags.items())]
         job.call(["xpk", "workload", "create", *words], dry_run=args.dry_run, may_ask=True)
 
@@ -66,6 +68,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("name", type=job.name, help="the workload's name")
     parser.add_argument("--cluster", type=job.name, required=True)
     job.add_topology_flag(parser)
+    parser.add_argument("--slices", type=job.positive, default=1, help="how many of that topology (default 1)")
     job.add_place_flags(parser)
     job.add_data_flag(parser)
     job.add_job_flags(parser)

@@ -69,6 +69,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def positive(text: str) -> int:
+    if count(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not 1 or more")
+    return int(text)
+
+
 def data(text: str) -> str | Path:
     """A gs:// folder as text, or a folder here as a path."""
     if re.fullmatch(r"gs://[^/]+(/.*)?", text):

@@ -1,4 +1,7 @@
-"""A TPU slice and its workers, through gcloud. The queued resource and its one node have the same name."""
+"""A run's TPU slices and their workers, through gcloud.
+
+One queued resource holds them all. Each slice is a node: NAME if it is alone, and otherwise NAME-0, NAME-1 and so on.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,10 @@ import tarfile
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import job
@@ -18,7 +22,7 @@ import worker
 
 POLL_SECONDS = 30.0
 SAVE_SECONDS = 600.0
-ENDED = ("SUSPENDING", "SUSPENDED", "FAILED")
+ENDED = ("SUSPENDING", "SUSPENDED", "FAILED", "PREEMPTED")
 
 _WORKER = f"{worker.FOLDER}/worker.py"
 # Without these, ssh to a preempted worker hangs.
@@ -33,12 +37,13 @@ class Request:
 
 @dataclass(frozen=True)
 class Resource:
-    """A queued resource. The state is the API's, or ABSENT."""
+    """A queued resource. The state is the API's, or ABSENT, or PREEMPTED if it is active but has lost a slice."""
 
     state: str = "ABSENT"
     accelerator: str = ""
     by_user: bool = False
     error: str = ""
+    count: int = 1  # Of slices.
 
 
 @dataclass(frozen=True)
@@ -84,26 +89,39 @@ def packed(data: str | Path | None, dry_run: bool) -> Iterator[Upload]:
 
 
 @dataclass(frozen=True)
-class Slice:
+class Slices:
     name: str
     place: tuple[str, ...]
     dry_run: bool
+    count: int = 1
+
+    @property
+    def nodes(self) -> list[str]:
+        return _node_names(self.name, self.count)
 
     def resource(self) -> Resource:
         # Unlike `describe`, a listing tells a missing resource from a failed request.
-        for found in json.loads(self._gcloud("queued-resources", "list", "--format=json", capture=True) or "[]"):
-            if found["name"].rpartition("/")[2] == self.name:
-                state = found["state"]
-                return Resource(
-                    state["state"],
-                    found["tpu"]["nodeSpec"][0]["node"].get("acceleratorType", ""),
-                    state.get("stateInitiator") == "USER",
-                    state.get("failedData", {}).get("error", {}).get("message", ""),
-                )
-        return Resource()
+        found = self._list("queued-resources").get(self.name)
+        if found is None:
+            return Resource()
+        state, spec = found["state"], found["tpu"]["nodeSpec"][0]
+        resource = Resource(
+            state["state"],
+            spec["node"].get("acceleratorType", ""),
+            state.get("stateInitiator") == "USER",
+            state.get("failedData", {}).get("error", {}).get("message", ""),
+            spec.get("multisliceParams", {}).get("nodeCount", 1),
+        )
+        if resource.state == "ACTIVE" and resource.count > 1:
+            # The other slices are of no use without it, and are billed.
+            nodes = self._list("tpu-vm")
+            for node in _node_names(self.name, resource.count):
+                if nodes.get(node, {}).get("state") in ("PREEMPTED", "TERMINATED"):
+                    return replace(resource, state="PREEMPTED", by_user=False, error=f"It has lost {node}")
+        return resource
 
     def request(self, request: Request) -> None:
-        """Queues the slice, in place of one that has ended. One that is queued or active stays."""
+        """Queues the slices, in place of any that have ended. Those that are queued or active stay."""
         found, wanted = self.resource(), request.topology
         while found.state in ("SUSPENDING", "DELETING"):
             time.sleep(POLL_SECONDS)
@@ -111,14 +129,19 @@ class Slice:
         if found.state in ENDED:
             self.delete()
         elif found.state != "ABSENT":
-            if found.accelerator != wanted.accelerator:
-                raise ValueError(f"{self.name} exists as {found.accelerator}: delete it, or choose another name")
+            if (found.accelerator, found.count) != (wanted.accelerator, self.count):
+                shape = f"{found.accelerator} with --slices={found.count}"
+                raise ValueError(f"{self.name} exists as {shape}: delete it, or choose another name")
             return
         kind = (f"--accelerator-type={wanted.accelerator}", f"--runtime-version={wanted.runtime}")
-        self._gcloud("queued-resources", "create", self.name, f"--node-id={self.name}", *kind, *request.flags)
+        if self.count == 1:
+            nodes = [f"--node-id={self.name}"]
+        else:
+            nodes = [f"--node-count={self.count}", f"--node-prefix={self.name}"]
+        self._gcloud("queued-resources", "create", self.name, *nodes, *kind, *request.flags)
 
     def wait(self) -> Resource:
-        """Waits until the slice is active, or never will be."""
+        """Waits until the slices are active, or never will be."""
         last = None
         while (found := self.resource()).state not in ("ACTIVE", "ABSENT", "DELETING", *ENDED):
             if found.state != last:
@@ -154,29 +177,64 @@ class Slice:
         self._ssh(_if_installed(command, "true"))
 
     def reports(self) -> list[Report]:
-        output = self._ssh(_if_installed(_worker("report"), f"echo '{worker.REPORT}{{}}'"), capture=True)
-        lines = [line for line in output.splitlines() if line.startswith(worker.REPORT)]
-        if not lines and not self.dry_run:
-            raise job.ToolError(f"no worker of {self.name} answered")
-        reports = [Report(**json.loads(line[len(worker.REPORT) :])) for line in lines]
-        return sorted(reports, key=lambda report: (len(report.host), report.host))
+        """Every worker's, slice by slice."""
+        outputs = self._ssh(_if_installed(_worker("report"), f"echo '{worker.REPORT}{{}}'"), capture=True)
+        reports = []
+        for node, output in outputs.items():
+            lines = [line for line in output.splitlines() if line.startswith(worker.REPORT)]
+            if not lines and not self.dry_run:
+                raise job.ToolError(f"no worker of {node} answered")
+            found = [Report(**json.loads(line[len(worker.REPORT) :])) for line in lines]
+            for report in sorted(found, key=lambda report: (len(report.host), report.host)):
+                reports.append(replace(report, host=f"{node}, {report.host}") if self.count > 1 else report)
+        return reports
 
     def logs(self, workers: str, lines: int, follow: bool) -> None:
-        # A worker's host name ends in its number.
         tail = f"tail -n {lines} {'-F ' * follow}{worker.FOLDER}/log"
-        self._ssh(f'set -o pipefail; {tail} | sed -u "s/^/[${{HOSTNAME##*-}}] /"', workers=workers)
+
+        def show(node: str) -> str:
+            # A worker's host name ends in its number.
+            label = (f"{node} " if self.count > 1 else "") + "${HOSTNAME##*-}"
+            return self._ssh_to(node, f'set -o pipefail; {tail} | sed -u "s/^/[{label}] /"', workers)
+
+        self._on_each_node(show)
 
     def _send(self, *paths: Path) -> None:
-        options = (f"--scp-flag={option}" for option in _SSH_OPTIONS)
-        self._gcloud("tpu-vm", "scp", *map(str, paths), f"{self.name}:{worker.FOLDER}/", "--worker=all", *options)
+        flags = ("--worker=all", *(f"--scp-flag={option}" for option in _SSH_OPTIONS))
+        self._on_each_node(
+            lambda node: self._gcloud("tpu-vm", "scp", *map(str, paths), f"{node}:{worker.FOLDER}/", *flags)
+        )
 
-    def _ssh(self, command: str, workers: str = "all", capture: bool = False) -> str:
+    def _ssh(self, command: str, capture: bool = False) -> dict[str, str]:
+        return self._on_each_node(lambda node: self._ssh_to(node, command, "all", capture))
+
+    def _ssh_to(self, node: str, command: str, workers: str, capture: bool = False) -> str:
         flags = (f"--worker={workers}", *(f"--ssh-flag={option}" for option in _SSH_OPTIONS), f"--command={command}")
-        return self._gcloud("tpu-vm", "ssh", self.name, *flags, capture=capture)
+        return self._gcloud("tpu-vm", "ssh", node, *flags, capture=capture)
+
+    def _on_each_node(self, action: Callable[[str], str]) -> dict[str, str]:
+        """Acts on all at once, since a log never ends and a stop waits. A node that fails keeps no other from it."""
+        if self.count == 1 or self.dry_run:
+            return {node: action(node) for node in self.nodes}
+        with ThreadPoolExecutor(self.count) as pool:
+            futures = {node: pool.submit(action, node) for node in self.nodes}
+        for node, future in futures.items():
+            if isinstance(error := future.exception(), job.ToolError):
+                raise job.ToolError(f"on {node}, {error}")
+        return {node: future.result() for node, future in futures.items()}
+
+    def _list(self, kind: str) -> dict[str, dict]:
+        """The zone's queued resources or nodes, by name."""
+        listing = json.loads(self._gcloud(kind, "list", "--format=json", capture=True) or "[]")
+        return {found["name"].rpartition("/")[2]: found for found in listing}
 
     def _gcloud(self, *words: str, capture: bool = False) -> str:
         command = ["gcloud", "compute", "tpus", *words, *self.place, "--quiet"]
         return job.call(command, dry_run=self.dry_run, capture=capture)
+
+
+def _node_names(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}-{index}" for index in range(count)]
 
 
 def _worker(*arguments: str) -> str:

@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Runs cegrpo on a Cloud TPU slice, through gcloud. See docs/pods.md."""
+"""Runs cegrpo on one or more Cloud TPU slices, through gcloud. See docs/pods.md."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import slices
 import watch
 
 
-def create(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def create(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Queue the slice, and wait until it is active."""
     tpu.request(_request(args))
     found = tpu.wait()
@@ -21,13 +22,13 @@ def create(tpu: slices.Slice, args: argparse.Namespace) -> None:
         raise ValueError(f"{tpu.name} is {found.state}. {found.error}".rstrip())
 
 
-def install(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def install(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Install this checkout, and copy the data, on every worker."""
     with slices.packed(args.data, tpu.dry_run) as upload:
         tpu.install(upload)
 
 
-def start(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def start(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Start a cegrpo command on every worker, and return."""
     # Asked first, so that idle workers do not start without the busy ones.
     if any(report.running for report in tpu.reports()):
@@ -35,7 +36,7 @@ def start(tpu: slices.Slice, args: argparse.Namespace) -> None:
     tpu.start(args.job)
 
 
-def run(tpu: slices.Slice, args: argparse.Namespace) -> int:
+def run(tpu: slices.Slices, args: argparse.Namespace) -> int:
     """Create, install and start, and again after each preemption, until the command ends."""
     with slices.packed(args.data, tpu.dry_run) as upload:
         if tpu.dry_run:
@@ -62,7 +63,7 @@ def run(tpu: slices.Slice, args: argparse.Namespace) -> int:
     return result
 
 
-def status(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def status(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Show the state of the slice, and of each worker's command."""
     found = tpu.resource()
     if not tpu.dry_run:
@@ -72,22 +73,35 @@ def status(tpu: slices.Slice, args: argparse.Namespace) -> None:
             print(report)
 
 
-def logs(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def logs(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Follow the workers' logs."""
     tpu.logs(args.worker, args.lines, args.follow)
 
 
-def stop(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def stop(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Have the command save and end, and wait for that."""
     tpu.stop(0 if args.kill else slices.SAVE_SECONDS, kill=args.kill, for_good=True)
 
 
-def delete(tpu: slices.Slice, args: argparse.Namespace) -> None:
+def delete(tpu: slices.Slices, args: argparse.Namespace) -> None:
     """Delete the slice and its disks."""
     if tpu.dry_run or tpu.resource().state != "ABSENT":
         tpu.delete()
     else:
         raise ValueError(f"there is no {tpu.name} in this zone and project")
+
+
+def _slices(args: argparse.Namespace) -> slices.Slices:
+    """The slices that a command is for. If they exist already, the cloud says how many they are."""
+    tpu = slices.Slices(args.name, tuple(job.place(args)), args.dry_run, args.slices or 1)
+    if args.action in (run, create) or args.dry_run:
+        return tpu
+    found = tpu.resource()
+    if found.state == "ABSENT":  # Nodes that were made by other means have no queued resource.
+        return tpu
+    if args.slices not in (None, found.count):
+        raise ValueError(f"{tpu.name} was created with --slices={found.count}, not {args.slices}")
+    return dataclasses.replace(tpu, count=found.count)
 
 
 def _request(args: argparse.Namespace) -> slices.Request:
@@ -110,6 +124,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(action=action)
         sub.add_argument("name", type=job.name, help="the slice's name")
         job.add_place_flags(sub)
+        default = "1" if action in (run, create) else "as many as were created"
+        sub.add_argument("--slices", type=job.positive, help=f"how many slices have that name (default: {default})")
         if action in (run, create):
             job.add_topology_flag(sub)
             sub.add_argument("--spot", action="store_true", help="cheaper, and may be preempted")
@@ -123,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--retries", type=job.count, default=5, help="after failures, not preemptions (default 5)")
             sub.add_argument("--delete", action="store_true", help="delete the slice when the command is done or fails")
         if action is logs:
-            sub.add_argument("--worker", type=_workers, default="all", help="a worker's number (default: all)")
+            sub.add_argument("--worker", type=_workers, default="all", help="its number in each slice (default: all)")
             sub.add_argument("--lines", type=job.count, default=20, help="start this far from the end (default 20)")
             sub.add_argument("--no-follow", dest="follow", action="store_false", help="print them and return")
         if action is stop:
@@ -134,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str]) -> int:
     def launch() -> int | None:
         args = job.parse(_parser(), argv)
-        return args.action(slices.Slice(args.name, tuple(job.place(args)), args.dry_run), args)
+        return args.action(_slices(args), args)
 
     return job.exit_status(launch)
 

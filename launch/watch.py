@@ -1,4 +1,4 @@
-"""Keeps a command going on a slice until it ends: through preemptions, and a bounded number of failures."""
+"""Keeps a command going on its slices until it ends: through preemptions, and a bounded number of failures."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def is_final(status: int | None) -> bool:
 
 @dataclass
 class Watch:
-    slice: slices.Slice
+    tpu: slices.Slices
     request: slices.Request
     upload: slices.Upload
     task: job.Job
     retries: int
 
-    attempt: str | None = None  # On the present slice.
+    attempt: str | None = None  # On the present slices.
     begun: bool = False
     requested: bool = False
     failing: bool = False
@@ -57,36 +57,36 @@ class Watch:
         if not self.requested:
             return 1
         try:
-            return 3 if self.slice.resource().state == "ACTIVE" else MAX_TOOL_ERRORS
+            return 3 if self.tpu.resource().state == "ACTIVE" else MAX_TOOL_ERRORS
         except job.ToolError:  # This machine is offline, and the slice must not come up unwatched.
             return MAX_TOOL_ERRORS
 
     def _step(self) -> int | None:
         if not self.requested:
-            self.slice.request(self.request)
+            self.tpu.request(self.request)
             self.requested = True
-        found = self.slice.wait()
+        found = self.tpu.wait()
         if found.state == "ACTIVE":
-            return self._tend(self.slice.reports())
+            return self._tend(self.tpu.reports())
         if found.state in ("ABSENT", "DELETING") or (found.by_user and found.state != "FAILED"):
-            job.say(f"{self.slice.name} was deleted")
+            job.say(f"{self.tpu.name} was deleted")
             return STOPPED
         self.attempt, self.requested, self.failing = None, False, False
         if found.state == "FAILED":
-            raise job.ToolError(f"{self.slice.name} is FAILED: {found.error}")
-        job.say(f"{self.slice.name} was preempted: asking for it again")
+            raise job.ToolError(f"{self.tpu.name} is FAILED: {found.error}")
+        job.say(f"{self.tpu.name} was preempted: asking for it again")
         return None
 
     def _tend(self, reports: Sequence[slices.Report]) -> int | None:
         running = [report for report in reports if report.running]
         if self.attempt is None and not running:
-            self.slice.install(self.upload)
-            self.attempt, self.begun = self.slice.start(self.task), True
+            self.tpu.install(self.upload)
+            self.attempt, self.begun = self.tpu.start(self.task), True
             job.say(f"Started on {len(reports)} workers")
             return None
         if running and self.attempt != running[0].attempt:
             if tuple(running[0].arguments) != self.task.arguments:
-                raise ValueError(f"another command is running on {self.slice.name}: stop it first")
+                raise ValueError(f"another command is running on {self.tpu.name}: stop it first")
             self.attempt, self.begun, self.failing = running[0].attempt, True, False
             job.say("The command is running already: watching it")
         ours = [report for report in reports if report.attempt == self.attempt]
@@ -97,7 +97,7 @@ class Watch:
         if running or not self.failing:
             # Judge it only at the next poll: if this is the start of a preemption, that will show by then.
             self.failing = True
-            self.slice.stop(PEER_SECONDS, kill=True, for_good=False)
+            self.tpu.stop(PEER_SECONDS, kill=True, for_good=False)
             return None
         return self._judge(ours, lost=len(ours) < len(reports) or any(report.status is None for report in ours))
 
@@ -107,7 +107,7 @@ class Watch:
         final = [report.status for report in reports if is_final(report.status) and not lost]
         if final or self.failures >= self.retries:
             job.say("A retry would not mend this." if final else f"Giving up after {self.failures} retries.")
-            self.slice.logs("all", 20, follow=False)
+            self.tpu.logs("all", 20, follow=False)
             return final[0] if final else 75
         self.attempt, self.failing, self.failures = None, False, self.failures + 1
         job.say(f"Retry {self.failures} of {self.retries}")

@@ -31,6 +31,9 @@ SCRIPTS = {
     "cegrpo": """
         trap 'signalled=1' TERM
         count() { sed -n '$=' "$CLOUD/starts$1" 2>/dev/null; }
+        all_started() {
+            for home in "$HOME"/../*; do [ "$(count "${home##*/}")" = "$(count $worker)" ] || return; done
+        }
         train() {
             : >"$HOME/training"
             until [ -f "$CLOUD/finish" ]; do
@@ -43,7 +46,7 @@ SCRIPTS = {
         printf %s "$SECRET" >"$HOME/secret"
         echo $$ >>"$CLOUD/starts$worker"
         echo "hello from $worker"
-        until [ ! -d "$HOME/../1" ] || [ "$(count 0)" = "$(count 1)" ] || [ -f "$CLOUD/finish" ]; do sleep 0.05; done
+        until all_started || [ -f "$CLOUD/finish" ]; do sleep 0.05; done
         eval "$(sed -n "$(count $worker)p" "$CLOUD/plan")"
     """,
 }
@@ -58,8 +61,15 @@ GCSFileSystem().pipe({"gs://b/my data/sft.jsonl": b"rows", "gs://b/my data/image
 class Cloud:
     def __init__(self, folder, checkout):
         self.folder, self.checkout = folder, checkout
-        self.homes = [folder / "workers" / "0", folder / "workers" / "1"]
-        self.copies = [home / "cegrpo-launch" / "checkout" for home in self.homes]
+        self.slices = 1
+
+    @property
+    def homes(self):
+        return [self.folder / "workers" / str(number) for number in range(2 * self.slices)]
+
+    @property
+    def copies(self):
+        return [home / "cegrpo-launch" / "checkout" for home in self.homes]
 
     def tpu(self, *argv):
         return importlib.import_module("tpu").main(argv)
@@ -119,8 +129,18 @@ def cloud(tmp_path, monkeypatch):
 
 @pytest.fixture
 def installed(cloud):
-    """An active slice as `install` leaves it, made directly because that is quicker."""
-    request = {"names": ["pod"], "node_id": "pod", "accelerator_type": "v6e-64"}
+    return install(cloud, node_id="pod")
+
+
+@pytest.fixture
+def two_installed(cloud):
+    cloud.slices = 2
+    return install(cloud, node_id=None, node_count="2", node_prefix="pod")
+
+
+def install(cloud, **nodes):
+    """Active slices as `install` leaves them, made directly because that is quicker."""
+    request = {"names": ["pod"], "accelerator_type": "v6e-64", **nodes}
     (cloud.folder / "request.json").write_text(json.dumps(request))
     (cloud.folder / "states").write_text("ACTIVE")
     for copy in cloud.copies:

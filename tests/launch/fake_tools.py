@@ -1,6 +1,7 @@
 """Stands in for gcloud and xpk. It takes only flags that they take, and runs remote commands in scratch homes.
 
 $CLOUD holds `states` (a line for each listing to come; the last one stays), `request.json`, and the workers' homes.
+Each slice has two workers, numbered on from the slice before. A file `lost` names a node that has been preempted.
 """
 
 import argparse
@@ -13,8 +14,7 @@ import sys
 from pathlib import Path
 
 CLOUD = Path(os.environ["CLOUD"])
-STATES, REQUEST = CLOUD / "states", CLOUD / "request.json"
-HOMES = [CLOUD / "workers" / str(number) for number in range(2)]
+STATES, REQUEST, LOST = CLOUD / "states", CLOUD / "request.json", CLOUD / "lost"
 
 
 def parse(argv, *, positional=None, required=(), optional=(), switches=(), repeated=()):
@@ -32,18 +32,23 @@ def parse(argv, *, positional=None, required=(), optional=(), switches=(), repea
 
 def queued_resources(verb, argv):
     if verb == "create":
-        required = ("node-id", "accelerator-type", "runtime-version")
-        args = parse(argv, positional=1, required=required, optional=["service-account"], switches=["spot", "reserved"])
+        required = ("accelerator-type", "runtime-version")
+        optional = ("node-id", "node-count", "node-prefix", "service-account")
+        args = parse(argv, positional=1, required=required, optional=optional, switches=["spot", "reserved"])
+        assert bool(args.node_id) != bool(args.node_count or args.node_prefix)
+        assert args.node_id or int(args.node_count) > 1
         if REQUEST.exists():
             sys.exit("ERROR: ALREADY_EXISTS")
         REQUEST.write_text(json.dumps(vars(args)))
         STATES.write_text(os.environ.get("QUEUE", "ACTIVE"))
-        for home in HOMES:
-            home.mkdir(parents=True)
+        for node in nodes():
+            for home in homes(node, "all"):
+                home.mkdir(parents=True)
     elif verb == "delete":
         if not parse(argv, positional=1, switches=["force"]).force and STATES.read_text() == "ACTIVE":
             sys.exit("ERROR: FAILED_PRECONDITION")
         REQUEST.unlink()
+        LOST.unlink(missing_ok=True)
         shutil.rmtree(CLOUD / "workers")
     else:
         assert (verb, parse(argv, required=["format"]).format) == ("list", "json")
@@ -54,38 +59,58 @@ def ours():
     request, (state, *later) = json.loads(REQUEST.read_text()), STATES.read_text().splitlines()
     if later:
         STATES.write_text("\n".join(later))
-    return resource(request["names"][0], request["accelerator_type"], state)
+    return resource(request["names"][0], request["accelerator_type"], state, len(nodes()))
 
 
-def resource(name, accelerator, state):
+def resource(name, accelerator, state, count=1):
+    several = {"multisliceParams": {"nodeCount": count}} if count > 1 else {}
     failure = {"failedData": {"error": {"message": "no capacity"}}} if state == "FAILED" else {}
     return {
         "name": f"projects/p/locations/z/queuedResources/{name}",
         "state": {"state": state, "stateInitiator": "SERVICE", **failure},
-        "tpu": {"nodeSpec": [{"node": {"acceleratorType": accelerator}}]},
+        "tpu": {"nodeSpec": [{"node": {"acceleratorType": accelerator}, **several}]},
     }
 
 
+def nodes():
+    request = json.loads(REQUEST.read_text())
+    if request["node_id"]:
+        return [request["node_id"]]
+    return [f"{request['node_prefix']}-{index}" for index in range(int(request["node_count"]))]
+
+
+def node_state(node):
+    return "PREEMPTED" if LOST.exists() and LOST.read_text().strip() == node else "READY"
+
+
 def tpu_vm(verb, argv):
+    if verb == "list":
+        assert parse(argv, required=["format"]).format == "json"
+        states = {"other-0": "PREEMPTED", **{node: node_state(node) for node in nodes()}}
+        print(json.dumps([{"name": f"projects/p/locations/z/nodes/{node}", "state": states[node]} for node in states]))
+        return
     if not REQUEST.exists() or STATES.read_text().startswith("SUSPEND"):
         sys.exit("ERROR: NOT_FOUND")
-    node = json.loads(REQUEST.read_text())["node_id"]
     if verb == "scp":
         args = parse(argv, positional="+", optional=["worker"], repeated=["scp-flag"])
-        assert args.names[-1].startswith(f"{node}:")
-        for home in homes(args.worker):
+        node, _, folder = args.names[-1].partition(":")
+        for home in homes(node, args.worker):
             for source in args.names[:-1]:
-                shutil.copy(source, f"{home}/{args.names[-1].partition(':')[2]}")
+                shutil.copy(source, f"{home}/{folder}")
         return
+    assert verb == "ssh"
     args = parse(argv, positional=1, required=["command"], optional=["worker"], repeated=["ssh-flag"])
-    assert (verb, args.names) == ("ssh", [node])
+    reached = homes(args.names[0], args.worker)
     for _ in range(int(os.environ.get("SSH_TRIES", "1"))):  # gcloud runs a command again if the connection drops.
-        statuses = [shell(args.command, home, home, {"HOSTNAME": f"w-{home.name}"}) for home in homes(args.worker)]
+        statuses = [shell(args.command, home, home, {"HOSTNAME": f"w-{int(home.name) % 2}"}) for home in reached]
     sys.exit(max(statuses))
 
 
-def homes(worker):
-    return HOMES if worker == "all" else [HOMES[int(worker or 0)]]
+def homes(node, worker):
+    if node not in nodes() or node_state(node) != "READY":
+        sys.exit("ERROR: NOT_FOUND")
+    both = [CLOUD / "workers" / str(2 * nodes().index(node) + number) for number in range(2)]
+    return both if worker == "all" else [both[int(worker or 0)]]
 
 
 def shell(command, home, folder, env):
@@ -97,15 +122,16 @@ def shell(command, home, folder, env):
 
 def workload_create(argv):
     required = ("workload", "cluster", "tpu-type", "command", "script-dir", "base-docker-image", "env-file")
-    optional = ("max-restarts", "restart-on-exit-codes", "termination-grace-period-seconds", "priority")
+    optional = ("max-restarts", "restart-on-exit-codes", "termination-grace-period-seconds", "priority", "num-slices")
     args = parse(argv, required=required, optional=optional)
     REQUEST.write_text(json.dumps(vars(args)))
-    app = shutil.copytree(args.script_dir, HOMES[0] / "app")
+    home = CLOUD / "workers" / "0"
+    app = shutil.copytree(args.script_dir, home / "app")
     env = dict(line.split("=", 1) for line in Path(args.env_file).read_text().splitlines())
     assert args.command.isprintable(), "XPK pastes the command into one line of a YAML block"
     # Kubernetes turns $$ into $, and $(NAME) into the container's variable.
     command = re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", args.command)
-    sys.exit(shell(f'({command}) & echo $! >"$HOME/signalled"; wait $!', HOMES[0], app, env))
+    sys.exit(shell(f'({command}) & echo $! >"$HOME/signalled"; wait $!', home, app, env))
 
 
 with (CLOUD / "calls").open("a") as calls:

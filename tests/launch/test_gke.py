@@ -30,6 +30,11 @@ def test_a_local_data_folder_travels_in_the_image(cloud, tmp_path):
     assert (cloud.homes[0] / "app" / "data" / "sft.jsonl").read_text() == "rows"
 
 
+def test_several_slices_are_one_workload(cloud):
+    assert cloud.gke(*FLAGS, "--slices=3", *RUN) == 0
+    assert cloud.request().items() >= {"num_slices": "3", "tpu_type": "v5litepod-16"}.items()
+
+
 def test_a_dry_run_prints_the_command_and_runs_none(cloud, capsys):
     assert cloud.gke(*FLAGS, "--dry-run", "--env=SECRET=s3cret", *RUN, "--a=(1,2)") == 0
     out = capsys.readouterr().out

@@ -161,6 +161,7 @@ def test_a_dry_runs_commands_work_when_pasted(installed, awkward):
         ("create 'a;b' --topology=v6e-64", "small letters"),
         ("create pod --topology=v9-8", "not like v6e-64"),
         ("create pod --topology=v6e-64 '--project=$(x)'", "not a project id"),
+        ("create pod --topology=v6e-64 --slices=0", "not 1 or more"),
         ("install pod --data=missing", "neither a folder nor"),
         ("install pod -- cegrpo run", "takes no command"),
         ("start pod", "end with the command"),

@@ -115,6 +115,16 @@ def test_what_follows_an_ending(cloud, events, status, requests):
     assert (watched(tpu), tpu.requests, tpu.events) == (status, requests, [])
 
 
+def test_a_retry_waits_for_the_chips_to_be_let_go(cloud, monkeypatch):
+    tpu, story = Scripted([[(75, 75)], [(0, 0)]]), mock.Mock()
+    tpu.stop, tpu.install = story.stop, story.install
+    monkeypatch.setattr("watch.time", story)
+    monkeypatch.setattr("slices.POLL_SECONDS", 30)
+    assert watched(tpu) == 0
+    assert [call[0] for call in story.mock_calls] == ["install", "sleep", "stop", "sleep", "sleep", "install", "sleep"]
+    story.sleep.assert_called_with(30)
+
+
 def test_being_offline_is_borne_for_a_while(cloud, monkeypatch):
     monkeypatch.setattr("slices.POLL_SECONDS", 0)
     assert watched(Scripted([[(0, 0)]], offline=20)) == 0
