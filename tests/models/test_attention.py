@@ -163,8 +163,8 @@ def test_cudnn_is_given_the_right_mask(layout, monkeypatch):
     ("platform", "version", "capability", "bfloat16", "best"),
     [
         ("tpu", "", None, True, ("splash", "splash")),
-        ("gpu", "cuda 12090", "9.0", True, ("flash", "xla")),
-        ("gpu", "cuda 13000", "12.0", True, ("flash", "xla")),
+        ("gpu", "cuda 12090", "9.0", True, ("xla", "xla")),
+        ("gpu", "cuda 13000", "12.0", True, ("xla", "xla")),
         pytest.param("gpu", "cuda 12090", "7.5", False, ("xla", "xla"), id="T4"),
         ("gpu", "rocm 60000", "gfx942", True, ("xla", "xla")),
         ("cpu", "", None, False, ("xla", "xla")),

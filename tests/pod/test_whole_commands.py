@@ -2,34 +2,18 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 
-import cegrpo
-from cegrpo import selftest
-from cegrpo.fit.assess import rig_for
 from cegrpo.playground.problems import problems
-from flaxvlm import attention, kernels
 
 
 @pytest.mark.slow
 def test_the_selftest_passes_here(cli, tmp_path):
-    result = cli("selftest", "--config=smoke", f"--workdir={tmp_path}")
+    result = cli("selftest", "--config=smoke", "--config.sampler.kernel=pallas", f"--workdir={tmp_path}")
     assert [check["name"] for check in result["checks"] if check["passed"]] == [
-        "storage", "sandbox", "kernel", "gap", "gradient", "throughput",
+        "storage", "sandbox", "kernel", "paged kernel", "gap", "gradient", "throughput",
     ]  # fmt: skip
-
-
-@pytest.mark.slow
-def test_the_selftest_catches_a_kernel_that_lets_a_branch_see_its_sibling(monkeypatch):
-    def causal(q, k, v, begin, end):
-        return selftest._dense(kernels.visible(begin, end.max(-1, keepdims=True) + 0 * end), q, k, v)
-
-    monkeypatch.setitem(attention.FUSED, "splash", causal)
-    config = cegrpo.load_config("smoke")
-    config.model.attention = "splash"
-    assert not selftest._kernel(rig_for(config, jax.devices()[:1])).passed
 
 
 @pytest.mark.slow

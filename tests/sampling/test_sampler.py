@@ -8,25 +8,37 @@ import pytest
 
 import plain
 from cegrpo.sampling import programs
+from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.drafts import NgramTable
 from cegrpo.sampling.requests import Request
-from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.tokens import Decoding
 from flaxvlm.layers import shardings
 from flaxvlm.sharding import make_mesh
 from tiny import IDS
 
 GREEDY, WARM = Decoding(40), Decoding(40, temperature=0.7)
-CAPACITY = Capacity(slots=4, chunk=8, prefill_tokens=128)
+CAPACITY = Capacity(prompt_tokens=120, response_tokens=40, slots=4, chunk=3, prefill_tokens=128)
 
 
-def sampler(world, policy=None, tokenizer=None, dtype=jnp.float32, **capacity):
-    return Sampler(
-        policy or world.policy, tokenizer or world.tokenizer, dataclasses.replace(CAPACITY, **capacity), dtype
-    )
+def sampler(world, policy=None, tokenizer=None, dtype=jnp.float32, ngrams=None, **capacity):
+    capacity = dataclasses.replace(CAPACITY, **capacity)
+    return Sampler(policy or world.policy, tokenizer or world.tokenizer, capacity, dtype, ngrams)
+
+
+def ids_of(groups):
+    return [completion.ids.tolist() for group in groups for completion in group]
+
+
+def knowing(responses):
+    """A table from which most guesses are right. A random model's tokens could not be guessed otherwise."""
+    ngrams = NgramTable(40)
+    ngrams.add([[token if index % 7 else 0 for index, token in enumerate(ids, 1)] for ids in responses])
+    return ngrams
 
 
 def ragged(world):
-    """Twelve branches of unlike lengths for four slots, so slots and rows of the table are reused."""
+    """Twelve branches of unlike lengths for four slots, so slots and pages are reused."""
     limits = (40, 3, 17, 9, 33, 1)
     return [Request(world.trunks[i % 3], 2, seed=(7, i), max_new_tokens=limit) for i, limit in enumerate(limits)]
 
@@ -48,7 +60,10 @@ def test_greedy_tokens_are_the_likeliest_of_a_full_pass(world):
 def test_sampled_logprobs_and_entropies_equal_a_full_pass_through_refills(world, devices):
     requests, mesh = ragged(world), make_mesh(devices=jax.devices()[:devices])
     policy = jax.device_put(world.policy, shardings(world.policy, mesh))
-    for request, group in zip(requests, sampler(world, policy).sample(requests, WARM), strict=True):
+    expected = ids_of(sampler(world).sample(requests, WARM))
+    groups = sampler(world, policy, ngrams=knowing(expected)).sample(requests, WARM)
+    assert ids_of(groups) == expected
+    for request, group in zip(requests, groups, strict=True):
         for completion in group:
             assert_matches_a_full_pass(world, completion, temperature=0.7)
             assert len(completion.ids) == request.max_new_tokens or not completion.truncated
@@ -58,26 +73,62 @@ def test_a_branchs_tokens_do_not_depend_on_its_batch(world):
     requests = ragged(world)
     together = sampler(world).sample(requests, WARM)
     backwards = sampler(world).sample(requests[::-1], WARM)[::-1]
-    cramped = sampler(world, refills=False).sample(requests, WARM)
     alone = [sampler(world).sample([dataclasses.replace(request, branches=1)], WARM)[0] for request in requests]
-    for group, same, also, (first,) in zip(together, backwards, cramped, alone, strict=True):
-        assert [c.ids.tolist() for c in group] == [c.ids.tolist() for c in same] == [c.ids.tolist() for c in also]
-        assert group[0].ids.tolist() == first.ids.tolist()
+    assert ids_of(together) == ids_of(backwards)
+    assert ids_of(together)[::2] == ids_of(alone)
     assert together[0][0].ids.tolist() != together[0][1].ids.tolist()
     assert together[0][0].ids[:9].tolist() != together[3][0].ids.tolist()  # The same trunk with another seed.
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"draft_tokens": 0}, {"slots": 1}, {"slots": 11, "draft_tokens": 6}, {"kernel": "pallas"}]
+)
+def test_drafts_slots_and_the_kernel_change_no_sample(world, sizes):
+    expected = sampler(world).sample(ragged(world), WARM)
+    instance = sampler(world, ngrams=knowing(ids_of(expected)), **sizes)
+    groups = instance.sample(ragged(world), WARM)
+    assert ids_of(groups) == ids_of(expected)
+    for own, other in zip(np.ravel(groups), np.ravel(expected), strict=True):
+        np.testing.assert_allclose([own.logprobs, own.entropies], [other.logprobs, other.entropies], atol=1e-4)
+    tokens_per_pass = instance.scheduler.tokens / instance.scheduler.branch_passes
+    assert tokens_per_pass == 1 if sizes.get("draft_tokens") == 0 else tokens_per_pass > 1.5
+
+
+def test_with_too_few_pages_branches_wait_or_are_prefilled_again_and_no_sample_changes(world):
+    requests = [Request(trunk, 2, (index,)) for index, trunk in enumerate(world.trunks)]
+    sizes, decoding = {"prompt_tokens": 64, "response_tokens": 160}, Decoding(160, temperature=0.7)
+    roomy, cramped = sampler(world, **sizes), sampler(world, pages=1, **sizes)
+    assert ids_of(cramped.sample(requests, decoding)) == ids_of(roomy.sample(requests, decoding))
+    assert cramped.scheduler.prefilled_tokens > roomy.scheduler.prefilled_tokens
+    assert cramped.scheduler.peak_pages <= 8 < roomy.scheduler.peak_pages
+
+
+def test_drafts_draw_on_responses_that_have_ended_and_leave_the_given_table_alone(world):
+    ngrams, requests = NgramTable(40), [Request(world.trunks[0], 2, (0,))]
+    instance = sampler(world, ngrams=ngrams)
+    instance.sample(requests, WARM)
+    first = instance.scheduler.branch_passes
+    instance.sample(requests, WARM)
+    assert instance.scheduler.branch_passes - first < first / 2
+    assert not ngrams.cells.any()
+
+
+def test_a_request_longer_than_the_capacity_is_refused(world):
+    with pytest.raises(ValueError, match="41 new ones do not fit"):
+        sampler(world).sample([Request(world.trunks[0])], Decoding(41))
 
 
 def test_a_trunk_is_prefilled_once_for_all_its_branches(world):
     requests, instance = ragged(world), sampler(world)
     instance.sample(requests, WARM)
-    assert instance.prefilled_tokens == sum(len(request.trunk) - 1 for request in requests)
+    assert instance.scheduler.prefilled_tokens == sum(len(request.trunk) - 1 for request in requests)
 
 
-@pytest.mark.parametrize(("kept_tokens", "prefills_again"), [(1024, False), (0, True)])
+@pytest.mark.parametrize(("kept_tokens", "prefills_again"), [(None, False), (1, True)])
 def test_a_greedy_fork_at_any_token_reproduces_the_rest(world, kept_tokens, prefills_again):
     instance = sampler(world, kept_tokens=kept_tokens)
     responses = [group[0] for group in instance.sample([Request(trunk, keep=True) for trunk in world.trunks], GREEDY)]
-    before = instance.prefilled_tokens
+    before = instance.scheduler.prefilled_tokens
     places = [(response, at) for response in responses for at in range(len(response.ids))]
     forks = instance.sample([response.fork(at) for response, at in places], GREEDY)
     for (response, at), (fork,) in zip(places, forks, strict=True):
@@ -85,7 +136,7 @@ def test_a_greedy_fork_at_any_token_reproduces_the_rest(world, kept_tokens, pref
         np.testing.assert_array_equal(fork.ids[: len(rest)], rest)
         np.testing.assert_allclose(fork.logprobs[: len(rest)], response.logprobs[at:], atol=1e-4)
     assert len(places) > 60
-    assert (instance.prefilled_tokens > before) == prefills_again
+    assert (instance.scheduler.prefilled_tokens > before) == prefills_again
 
 
 def test_no_cache_outlives_its_weights(world):
@@ -112,7 +163,8 @@ def test_every_stop_id_ends_a_response_and_is_part_of_it(world):
     free = [c.ids.tolist() for group in sampler(world).sample(ragged(world), WARM) for c in group]
     tokenizer = copy.copy(world.tokenizer)
     tokenizer.stop_ids = (free[0][4], free[1][11])
-    stopped = [c for group in sampler(world, tokenizer=tokenizer).sample(ragged(world), WARM) for c in group]
+    instance = sampler(world, tokenizer=tokenizer, ngrams=knowing(free))  # So that a stop can come amid a draft.
+    stopped = [c for group in instance.sample(ragged(world), WARM) for c in group]
     for ids, completion in zip(free[:2], stopped, strict=False):
         end = next(index for index, token in enumerate(ids) if token in tokenizer.stop_ids)
         assert completion.ids.tolist() == ids[: end + 1]
@@ -133,7 +185,7 @@ def test_diverged_weights_stop_the_run(world):
 
 def test_new_seeds_and_lengths_in_one_bucket_compile_nothing(world):
     sampler(world).sample(ragged(world), WARM)
-    sizes = [program._cache_size() for program in (programs.prefill, programs.insert, programs.decode)]
+    sizes = [program._cache_size() for program in (programs.prefill, programs.decode)]
     requests = [Request(r.trunk.extend(np.arange(i, dtype=np.int32)), 2, (i,)) for i, r in enumerate(ragged(world))]
     sampler(world).sample(requests[:5], WARM)
-    assert sizes == [program._cache_size() for program in (programs.prefill, programs.insert, programs.decode)]
+    assert sizes == [program._cache_size() for program in (programs.prefill, programs.decode)]

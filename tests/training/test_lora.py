@@ -10,9 +10,10 @@ import flaxvlm
 import plain
 from cegrpo.config.loading import ConfigError
 from cegrpo.rig import Rig
+from cegrpo.sampling.capacity import Capacity
 from cegrpo.sampling.layout import for_decoding
 from cegrpo.sampling.requests import Request
-from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training.checkpoints import _by_name
 from cegrpo.training.step import Objective
@@ -85,7 +86,7 @@ def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(wo
         assert np.array_equal(array, before[name]) == ("adapter" not in name), name
     assert set(_by_name(state.adam.mu)) == {name for name in before if "adapter" in name}
 
-    sampler = Sampler(state.policy, world.tokenizer, Capacity(slots=1, prefill_tokens=1), jnp.float32)
+    sampler = Sampler(state.policy, world.tokenizer, Capacity(120, 8, slots=1), jnp.float32)
     ((sampled,),) = sampler.sample([Request(world.trunks[0])], Decoding(8))
     expected = plain.along(
         map_weights(lambda _, param: param[...], lora.merged(state.policy)),

@@ -23,8 +23,8 @@ from cegrpo.reward import custom
 from cegrpo.reward.sandbox import Sandbox
 from cegrpo.reward.score import Scorer
 from cegrpo.rollouts import Explorer, Rollouts, numbered
+from cegrpo.sampling.capacity import Capacity
 from cegrpo.sampling.requests import Completion
-from cegrpo.sampling.sampler import Capacity
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import sft
 from cegrpo.training.packing import Shape, pack
@@ -47,7 +47,9 @@ def prompter(world, processor=None, **limits):
 @pytest.fixture(scope="module")
 def rollouts(world):
     with Sandbox(workers=1, require_isolation=False) as sandbox:
-        yield Rollouts(prompter(world), Scorer(sandbox), Capacity(slots=4, chunk=8, prefill_tokens=128), jnp.float32)
+        yield Rollouts(
+            prompter(world), Scorer(sandbox), Capacity(120, 40, slots=4, chunk=3, prefill_tokens=128), jnp.float32
+        )
 
 
 def rewards_when_forked(rollouts, trace, answer):
@@ -62,6 +64,7 @@ def rewards_when_forked(rollouts, trace, answer):
         return [[completion] for completion in completions]
 
     with mock.patch("cegrpo.rollouts.Sampler") as sampler:
+        sampler.return_value.part_size = 16
         sampler.return_value.sample = go_on_as_the_trace_does
         starts = numbered({at: Start(problem, tuple(ids[:at])) for at in cuts})
         groups = Explorer(rollouts, None, Decoding(len(ids)))(starts, 1)
@@ -102,9 +105,9 @@ def test_online_forks_need_no_prefill_and_give_the_tokens_of_a_cold_cache(world,
         groups = explore(TWICE, 2, keep)
         starts = [g.fork(b, len(g.completions[b].ids) * (b + 1) // 3) for g in groups for b in range(2)]
         starts = starts if keep else [dataclasses.replace(start, parent=None) for start in starts]
-        before = explore._sampler.prefilled_tokens
+        before = explore._sampler.scheduler.prefilled_tokens
         forks = explore(starts, 2)
-        assert (explore._sampler.prefilled_tokens == before) == keep
+        assert (explore._sampler.scheduler.prefilled_tokens == before) == keep
         assert [group.responses for group in explore(starts, 2)] != [group.responses for group in forks]
         return [completion for group in forks for completion in group.completions]
 

@@ -13,8 +13,9 @@ import plain
 from cegrpo.credit import grpo
 from cegrpo.credit.groups import Group, Settings, Start
 from cegrpo.credit.weights import trees as trees_of
+from cegrpo.sampling.capacity import Capacity
 from cegrpo.sampling.requests import Completion, Request
-from cegrpo.sampling.sampler import Capacity, Sampler
+from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import losses
 from cegrpo.training.packing import Shape, pack
@@ -170,7 +171,9 @@ def test_a_deep_tree_equals_its_paths(world, shape):
 
 def test_sampled_logprobs_equal_the_trainers_and_the_gap_is_measured(world):
     trunks = [*world.trunks, world.trunks[1].extend(np.arange(9, dtype=np.int32))]
-    sampler = Sampler(world.policy, world.tokenizer, Capacity(slots=4, chunk=8, prefill_tokens=128), jnp.float32)
+    sampler = Sampler(
+        world.policy, world.tokenizer, Capacity(120, 40, slots=4, chunk=3, prefill_tokens=128), jnp.float32
+    )
     sampled = sampler.sample([Request(trunk, 2, (1,)) for trunk in trunks], Decoding(40, 0.7, top_k=20, top_p=0.8))
     for shift in (0, 0.25):
         trees = [Tree(group[0].trunk, tuple(Branch(c.ids, 1, c.logprobs + shift) for c in group)) for group in sampled]
