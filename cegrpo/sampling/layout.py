@@ -46,8 +46,7 @@ def decoding_mesh(policy: LanguageModel, tensor: int | None = None) -> Mesh:
 
 def for_decoding(policy: LanguageModel, mesh: Mesh, dtype: DTypeLike) -> LanguageModel:
     """All hosts call this together."""
-    decoding = assemble(move(moving(policy, mesh, dtype), mesh_under(policy), mesh, dtype), policy)
-    return jax.device_put(decoding, shardings(decoding, mesh))  # Only renames the mesh of those that stayed.
+    return assemble(move(moving(policy, mesh, dtype), mesh_under(policy), mesh, dtype), policy)
 
 
 def moving(policy: LanguageModel, mesh: Mesh, dtype: DTypeLike) -> LanguageModel:

@@ -113,8 +113,9 @@ def _pass(
     holds = jnp.cumprod(jnp.concatenate([slots.live[:, None], followed], 1), 1, dtype=jnp.int32) > 0
     counts = holds.sum(1, dtype=jnp.int32)
 
-    # One write for all layers, after the last has read the cache, so that XLA never copies it.
-    cache = write_tokens(cache, keys_values, table, holds)
+    # Nothing reads the input of a branch's last draw. Leaving it out also makes the write wait for the draws, and so
+    # for the last layer's reading. Without that order, XLA would copy the whole cache in every pass.
+    cache = write_tokens(cache, keys_values, table, holds & ~ends)
     longer, window = jnp.concatenate([slots.recent, ids], 1), slots.recent.shape[1]
     shifted = [longer[:, count : count + window] for count in range(capacity.queries + 1)]
     slots = slots._replace(

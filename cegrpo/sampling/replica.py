@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Hashable
 
 import numpy as np
@@ -162,12 +161,13 @@ class Replica:
             self._release_trunk(branch.group)
 
     def _keep(self, branch: Branch) -> None:
+        """As far as the latest fork needs, which is not the input of the last draw."""
         capacity = self._capacity
         assert branch.group.pages is not None
-        pages = branch.group.pages + filled_with(branch.pages, branch.cached, capacity.page_tokens)
+        pages = branch.group.pages + filled_with(branch.pages, branch.cached - 1, capacity.page_tokens)
         if capacity.kept_tokens is not None:
             held = {page.number for each in (pages, *self.kept.values()) for page in each}
-            if len(held) > math.floor(capacity.kept_tokens / capacity.page_tokens):
+            if len(held) > capacity.kept_tokens // capacity.page_tokens:
                 return
         self.pool.share(numbers_of(pages))
         self.kept[branch.job.name, branch.number] = pages

@@ -123,7 +123,7 @@ def test_a_fork_shares_its_parents_pages_on_its_parents_replica():
     device = Device(Capacity(100, 200, slots=4), np.random.default_rng(0))
     ended = device.run([Job(name, (0, 1), trunk_of(range(70)), 2, 40, keep=True) for name in "ab"])
     used = [replica.pool.used for replica in device.scheduler.replicas]
-    assert sum(used) == 2 * 3 + sum(-(-len(branch.ids) // 32) for branch in ended)  # Each trunk's 3 pages once.
+    assert sum(used) == 2 * 3 + sum(-(-(len(branch.ids) - 1) // 32) for branch in ended)  # Each trunk's 3 pages once.
     device.run(
         [
             Job(i, (0, 1), b.job.trunk.extend(b.ids[:-1]), 3, 5, parent=(b.job.name, b.number))
