@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-import shutil
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -57,13 +57,14 @@ def peer_python() -> str:
     folder = ROOT / f".venv-peers-{digest}"
     python = str(folder / "bin" / "python")
     if not (folder / "complete").exists():
-        uv = shutil.which("uv", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
-        if not uv:
-            raise SystemExit("The peers are installed with uv: run `pip install uv`, or pass --peer-python")
         print(f"Installing the peers in {folder}", file=sys.stderr)
-        links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
-        subprocess.run([uv, "venv", "--quiet", "--clear", f"--python={sys.executable}", folder], check=True)
-        install = [uv, "pip", "install", "--quiet", f"--python={python}", "--no-deps", *links, "-r", str(REQUIREMENTS)]
-        subprocess.run(install, check=True)
+        create = [sys.executable, "-m", "venv", "--clear", str(folder)]
+        install = [python, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "-r", str(REQUIREMENTS)]
+        for command in (create, install):
+            if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
+                raise SystemExit(
+                    f"`{shlex.join(command)}` failed. Fix that, or pass --peer-python with an interpreter that has "
+                    f"the packages in {REQUIREMENTS}."
+                )
         (folder / "complete").touch()
     return python
