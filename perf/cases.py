@@ -11,6 +11,7 @@ IMAGE_SIDE, IMAGE_TOKENS = 256, 64
 TEMPERATURE = 0.6
 # The ids of the benchmark's tokenizer start with these, and every other id N is the word "wN".
 SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad")
+PUBLISHED = {"SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct"}  # Every other model has random weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Case:
     """`groups` different prompts of `prompt` tokens, each with `branches` responses of `new` tokens.
 
     Attributes:
-        work: sample, update, step, reward, or machine for the device's own limits.
+        work: sample, update, step, reward, machine for the device's own limits, or weights to write the model.
+        peers: Likeliest to be fastest first, since one that is far behind an earlier one runs only once.
         ragged: The responses' lengths are log-normal, with the median `new`.
         slots: Responses decoded at once, or 0 for all.
         rows: In an update, the groups in one of our micro-batches, and `sequences` the responses in one of a peer's.
@@ -60,21 +62,26 @@ class Case:
 
 MACHINE = Case("machine", "machine")
 _SAMPLERS = ("transformers", "tunix")
-BRANCH = Case("branch", "sample", _SAMPLERS, 4)
-PLAIN = Case("plain", "sample", _SAMPLERS, 1.3, groups=8, branches=1, prompt=64, new=256, image=False)
-UPDATE = Case("update", "update", ("transformers",), 3)
+TRAINED = Case("trained", "sample", _SAMPLERS, 1.5, model="SmolVLM", prompt=160, new=160, image=False)
+BRANCH = Case("branch", "sample", _SAMPLERS, 1.5)
+PLAIN = Case("plain", "sample", _SAMPLERS, 1, groups=8, branches=1, prompt=64, new=256, image=False)
+RAGGED = dataclasses.replace(
+    PLAIN, name="ragged", peers=("continuous", *_SAMPLERS), target=2, groups=64, new=32, ragged=True, slots=16
+)
+UPDATE = Case("update", "update", ("transformers",), 1.7)
 CPU = (
+    TRAINED,
     BRANCH,
-    dataclasses.replace(BRANCH, name="branch_g8", target=6, branches=8),
     PLAIN,
-    dataclasses.replace(PLAIN, name="ragged", target=2, groups=64, new=32, ragged=True, slots=16),
+    RAGGED,
     UPDATE,
-    Case("step", "step", ("trl",), 5),
-    Case("reward", "reward", ("interpreters",), 20, groups=8),
+    Case("step", "step", ("trl",), 3),
+    Case("reward", "reward", ("interpreters",), 15, groups=8),
 )
 
 
-def _on_gpu(case: Case, model: str) -> Case:
+def on_gpu(case: Case, model: str) -> Case:
+    """The same work for a published size of Qwen3-VL, with random weights."""
     case = dataclasses.replace(
         case, name=f"{model}/{case.name}", peers=("transformers",), target=None, model=model, dtype="bfloat16"
     )
@@ -84,13 +91,11 @@ def _on_gpu(case: Case, model: str) -> Case:
     return dataclasses.replace(case, groups=8, rows=2 if model == "8B" else 4, sequences=8, remat=model == "8B")
 
 
-GPU = tuple(_on_gpu(case, model) for model in ("2B", "8B") for case in (BRANCH, PLAIN, UPDATE))
-
-
 def tiny(case: Case) -> Case:
     """The same path at a size that shows only that it works."""
     sizes = {"groups": min(case.groups, 4), "prompt": 128 if case.image else 16, "new": 8, "slots": min(case.slots, 2)}
-    return dataclasses.replace(case, model="tiny", target=None, **sizes)  # type: ignore[arg-type]
+    model = case.model if case.model in PUBLISHED else "tiny"
+    return dataclasses.replace(case, model=model, target=None, **sizes)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Job:
     Attributes:
         repeats: Timed runs after the warm-up. With 0 there is one run in all, less the time spent compiling.
         stored: The weights are in files. Otherwise each side draws its own on the device.
-        to_beat: An earlier peer's seconds. If the warm-up, less compilation, is far slower, it is the only run.
+        to_beat: An earlier peer's seconds. If the first whole run, less compilation, is far slower, it is the last.
     """
 
     case: Case
@@ -112,6 +117,11 @@ class Job:
     @property
     def model(self) -> Path:
         return Path(self.folder, self.case.model)
+
+    @property
+    def decoder(self) -> Path:
+        """The model without its vision tower, as a folder that any library for language models loads."""
+        return Path(self.folder, f"{self.case.model}-decoder")
 
     def file(self, name: str) -> Path:
         return Path(self.folder, f"{self.case.name.replace('/', '-')}-{name}")

@@ -20,10 +20,8 @@ from cegrpo.trees import Branch, Tree, Trunk
 from flaxvlm.encoding import encode_images
 from flaxvlm.layers import placed
 from perf import world
-from perf.cases import IMAGE_TOKENS, SPECIAL, TEMPERATURE, Job
+from perf.cases import IMAGE_TOKENS, PUBLISHED, SPECIAL, TEMPERATURE, Job
 from perf.timing import Result, measure
-
-_weights: dict[str, tuple[Any, Any]] = {}  # By model, for a process that runs several cases.
 
 
 class Bench:
@@ -31,8 +29,13 @@ class Bench:
 
     def __init__(self, job: Job) -> None:
         world.write_model(job)
+        if job.stored:
+            world.write_decoder(job)
         self.processor = processor = flaxvlm.load_processor(job.model, IMAGE_TOKENS)
-        self.prompts = [processor.prompt(*asked) for asked in world.questions(job, processor, job.case.groups)]
+        if job.case.model in PUBLISHED:  # As on the other sides, any token may come, and none ends a response.
+            processor.tokenizer.stop_ids = ()
+            processor.tokenizer.allowed[:] = True
+        self.prompts = world.prompts(job, processor)
         self.images = [prompt.patches for prompt in self.prompts if prompt.patches is not None]
         pixels = np.array([image.values for image in self.images])
         np.savez(job.file("prompts.npz"), ids=[prompt.ids for prompt in self.prompts], pixels=pixels)
@@ -41,9 +44,7 @@ class Bench:
             self.tower, self.policy = rig.prompter(processor).tower, rig.load_policy()
             return
         processor.tokenizer.allowed[: len(SPECIAL)] = False
-        if job.case.model not in _weights:
-            _weights[job.case.model] = world.drawn_on_device((rig.tower, placed(rig.policy, rig.mesh, rig.dtype)))
-        self.tower, self.policy = _weights[job.case.model]
+        self.tower, self.policy = world.drawn_on_device((rig.tower, placed(rig.policy, rig.mesh, rig.dtype)))
 
     def trunks(self) -> list[Trunk]:
         """Runs the tower."""

@@ -77,7 +77,7 @@ def _train(job: Job, problems: list[dict[str, str]]) -> Result:
     )
     images = transformers.Qwen2VLImageProcessorPil.from_pretrained(job.model)
     trainer = trl.GRPOTrainer(
-        load.__wrapped__(job.model, case.dtype, job.stored),
+        load(job.model, case.dtype, job.stored),
         reward_funcs=reward,
         args=settings,
         train_dataset=datasets.Dataset.from_list(rows),

@@ -1,5 +1,6 @@
-"""Tunix's sampler on the same decoder. It has no Qwen3-VL, so it reads an image's placeholders as text."""
+"""Tunix's sampler on the same decoder. It has neither vision model, so it reads an image's placeholders as text."""
 
+import importlib
 import importlib.util
 import json
 import sys
@@ -7,18 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 
-from perf.cases import SPECIAL, TEMPERATURE, Job
+from perf.cases import TEMPERATURE, Job
 from perf.timing import Result, measure
 
 # The package's __init__ imports all its trainers, and with them much that the sampler does not need.
 sys.modules["tunix"] = importlib.util.module_from_spec(importlib.util.find_spec("tunix"))  # type: ignore[arg-type]
 
 from tunix.generate.sampler import CacheConfig, Sampler  # noqa: E402
-from tunix.models.qwen3.model import ModelConfig  # noqa: E402
-from tunix.models.qwen3.params import create_model_from_safe_tensors  # noqa: E402
 
 
 class Numbers:
@@ -33,12 +31,13 @@ class Numbers:
         return 0
 
     def eos_id(self) -> int:
-        return SPECIAL.index("im_end")
+        return -1  # Nothing ends a response.
 
 
 def load(job: Job) -> Any:
-    text = json.loads((job.model / "config.json").read_bytes())["text_config"]
-    config = ModelConfig(
+    text = json.loads((job.decoder / "config.json").read_bytes())
+    family = {"qwen3": "tunix.models.qwen3", "llama": "tunix.models.llama3"}[text["model_type"]]
+    config = importlib.import_module(f"{family}.model").ModelConfig(
         num_layers=text["num_hidden_layers"],
         vocab_size=text["vocab_size"],
         embed_dim=text["hidden_size"],
@@ -46,14 +45,11 @@ def load(job: Job) -> Any:
         num_heads=text["num_attention_heads"],
         head_dim=text["head_dim"],
         num_kv_heads=text["num_key_value_heads"],
-        rope_theta=text["rope_parameters"]["rope_theta"],
+        rope_theta=text["rope_theta"],
         norm_eps=text["rms_norm_eps"],
     )
-    tensors = safetensors.numpy.load_file(job.model / "model.safetensors")
-    decoder = {name.replace("language_model.", ""): array for name, array in tensors.items() if "visual" not in name}
-    (folder := job.file("decoder")).mkdir(exist_ok=True)
-    safetensors.numpy.save_file(decoder, folder / "model.safetensors")
-    return create_model_from_safe_tensors(str(folder), config, dtype=jax.numpy.float32)
+    create = importlib.import_module(f"{family}.params").create_model_from_safe_tensors
+    return create(str(job.decoder), config, dtype=jax.numpy.float32)
 
 
 def sample(job: Job) -> Result:

@@ -1,7 +1,9 @@
 """Compares the sides' results, and lays them out in Markdown."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +17,17 @@ def median(result: Result) -> float:
     return statistics.median(result["seconds"])
 
 
+def last_line(error: str) -> str:
+    return error.strip().splitlines()[-1]
+
+
 def faults(case: Case, sides: Sides) -> Iterator[str]:
     """Whatever makes the case's ratio meaningless."""
     ours = sides["ours"]
     tokens = [case.responses * case.prompt, case.branches * sum(case.lengths)]
     for side, result in sides.items():
         if "error" in result:
-            yield f"{side} failed: {result['error'].strip().splitlines()[-1]}"
+            yield f"{side} failed: {last_line(result['error'])}"
         elif result.get("tokens", tokens) != tokens:
             yield f"{side} had {result['tokens']} tokens of prompts and responses, not {tokens}"
         elif "check" in result and "check" in ours and not np.allclose(result["check"], ours["check"], 1e-4, 1e-4):
@@ -30,7 +36,7 @@ def faults(case: Case, sides: Sides) -> Iterator[str]:
 
 def ratio(case: Case, sides: Sides) -> float | None:
     """The fastest peer's median over ours."""
-    if any(faults(case, sides)):
+    if not case.peers or any(faults(case, sides)):
         return None
     return round(min(median(sides[peer]) for peer in case.peers) / median(sides["ours"]), 2)
 
@@ -47,6 +53,28 @@ def shares(ours: Result, machine: Result) -> dict[str, dict[str, float]]:
         | {key: phase[work] / phase["seconds"] / rate for key, (work, rate) in limits.items() if rate and work in phase}
         for name, phase in ours.get("phases", {}).items()
     }
+
+
+def report(results: Mapping[Case, Sides], machine: Result) -> dict[str, Any]:
+    """The same as the tables, for JSON."""
+    return {
+        "ratios": {case.name: ratio(case, sides) for case, sides in results.items()},
+        "targets": {case.name: case.target for case in results},
+        "shares": {case.name: shares(sides["ours"], machine) for case, sides in results.items()},
+        "machine": machine,
+        "faults": [f"{case.name}: {fault}" for case, sides in results.items() for fault in faults(case, sides)],
+        "cases": {
+            case.name: {"shape": dataclasses.asdict(case)} | {side: summary(result) for side, result in sides.items()}
+            for case, sides in results.items()
+        },
+    }
+
+
+def summary(result: Result) -> Result:
+    if "seconds" not in result:
+        return result
+    spread = {"median": median(result), "min": min(result["seconds"]), "max": max(result["seconds"])}
+    return spread | {key: value for key, value in result.items() if key != "check"}
 
 
 def seconds(result: Result) -> str:

@@ -44,6 +44,7 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
 
 def measure(job: Job, work: Callable[[], T], warm_up: Callable[[], object] | None = None) -> tuple[Result, T]:
     """The seconds of each run, and the last one's output. `work` must wait for its device."""
+    hopeless = HOPELESS * (job.to_beat or math.inf)
     compile_seconds()
     if warm_up and job.repeats:
         warm_up()
@@ -51,12 +52,14 @@ def measure(job: Job, work: Callable[[], T], warm_up: Callable[[], object] | Non
     else:
         first, output = timed(work)
         compiling = compile_seconds()
-        if not job.repeats or first - compiling > HOPELESS * (job.to_beat or math.inf):
+        if not job.repeats or first - compiling > hopeless:
             return {"seconds": [first - compiling], "compile_seconds": compiling}, output
     seconds = []
     for _ in range(job.repeats):
         took, output = timed(work)
         seconds.append(took)
+        if seconds[0] > hopeless:
+            break
     return {"seconds": seconds, "compile_seconds": compiling}, output
 
 

@@ -1,5 +1,6 @@
-"""Random models, problems and the config that runs them."""
+"""The models, the prompts and the config that runs them."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 import tokenizers
 from flax import nnx
 from ml_collections import ConfigDict
@@ -18,9 +20,11 @@ from cegrpo.config.loading import from_dict
 from cegrpo.playground import BASE_MODEL
 from flaxvlm.layers import is_matrix, map_weights
 from flaxvlm.pretrained import abstract_model
-from flaxvlm.prompt import Processor
+from flaxvlm.prompt import Processor, Prompt
 from flaxvlm.qwen3vl.sizes import published_config
-from perf.cases import IMAGE_SIDE, IMAGE_TOKENS, SPECIAL, TEMPERATURE, Job
+from perf.cases import IMAGE_SIDE, IMAGE_TOKENS, PUBLISHED, SPECIAL, TEMPERATURE, Job
+from perf.questions import PROBLEMS
+from perf.timing import Result, timed
 
 _TEXT = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size")
 _VISION = ("depth", "hidden_size", "intermediate_size", "num_heads", "deepstack_visual_indexes")
@@ -53,6 +57,9 @@ def write_model(job: Job) -> None:
     """A Hugging Face folder, with weights if the job stores them."""
     if job.model.exists():
         return
+    if job.case.model in PUBLISHED:
+        job.model.symlink_to(flaxvlm.load_processor(PUBLISHED[job.case.model]).folder)
+        return
     bare = job.model.with_suffix(".bare") if job.stored else job.model
     bare.mkdir(exist_ok=True)
     for name in ("chat_template.jinja", "generation_config.json", "tokenizer_config.json"):
@@ -70,8 +77,38 @@ def write_model(job: Job) -> None:
     tokenizer.save(str(bare / "tokenizer.json"))
     if job.stored:
         rng = np.random.default_rng(0)
-        model = map_weights(functools.partial(_stored_weight, rng), abstract_model(bare))
-        flaxvlm.export(model, flaxvlm.load_processor(bare), job.model)
+        dtype = jnp.dtype(job.case.dtype)
+        model = map_weights(lambda path, param: _stored_weight(rng, path, param).astype(dtype), abstract_model(bare))
+        flaxvlm.export(model, flaxvlm.load_processor(bare), job.model, dtype)
+
+
+def weights(job: Job) -> Result:
+    """`write_model` as a job of its own."""
+    return {"seconds": [timed(lambda: write_model(job))[0]]}
+
+
+def write_decoder(job: Job) -> None:
+    """Qwen3-VL's decoder is a Qwen3 as long as it reads only text, and SmolVLM's is a Llama. It has no stop token."""
+    if job.decoder.exists():
+        return
+    whole = json.loads((job.model / "config.json").read_bytes())
+    text, family = whole["text_config"], "Qwen3" if whole["model_type"] == "qwen3_vl" else "Llama"
+    config = {key: text[key] for key in (*_TEXT, "num_key_value_heads", "rms_norm_eps")}
+    config |= {
+        "model_type": family.lower(),
+        "architectures": [f"{family}ForCausalLM"],
+        "rope_theta": text.get("rope_parameters", text)["rope_theta"],
+        "tie_word_embeddings": whole["tie_word_embeddings"],
+        "max_position_embeddings": text.get("max_position_embeddings", 32768),
+        "eos_token_id": None,
+    }
+    tensors = {}
+    for name, array in safetensors.numpy.load_file(job.model / "model.safetensors").items():
+        if name.startswith(("model.language_model.", "model.text_model.", "lm_head.")):
+            tensors[name.replace("language_model.", "").replace("text_model.", "")] = array
+    job.decoder.mkdir()
+    (job.decoder / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, job.decoder / "model.safetensors", {"format": "pt"})
 
 
 def _stored_weight(rng: np.random.Generator, path: str, param: nnx.Param) -> np.ndarray:
@@ -81,7 +118,7 @@ def _stored_weight(rng: np.random.Generator, path: str, param: nnx.Param) -> np.
     """
     if not is_matrix(param):
         return np.full(param.shape, path.endswith("weight"), np.float32)
-    weight = 0.02 * rng.standard_normal(param.shape, np.float32)
+    weight = 0.07 * (rng.random(param.shape, np.float32) - 0.5)  # Its standard deviation is 0.02.
     if path.endswith(("o_proj.weight", "down_proj.weight")):
         weight[:, 0] = 0
     elif "embed_tokens" in path:
@@ -118,6 +155,19 @@ def questions(job: Job, processor: Processor, count: int) -> list[tuple[str, Ima
         image = Image.fromarray(rng.integers(0, 256, (IMAGE_SIDE, IMAGE_SIDE, 3), np.uint8)) if job.case.image else None
         words = rng.integers(len(SPECIAL), len(processor.tokenizer.allowed), room)
         made.append((" ".join(f"w{word}" for word in words), image))
+    return made
+
+
+def prompts(job: Job, processor: Processor) -> list[Prompt]:
+    """One a group, of the case's length exactly. A published model gets real text, and any other random words."""
+    case = job.case
+    if case.model not in PUBLISHED:
+        return [processor.prompt(*asked) for asked in questions(job, processor, case.groups)]
+    made = []
+    for question, solution in PROBLEMS[: case.groups]:
+        prompt = processor.prompt(question)
+        ids = np.append(prompt.ids, processor.tokenizer.encode(solution))[: case.prompt]
+        made.append(dataclasses.replace(prompt, ids=ids, positions=np.arange(len(ids), dtype=np.int32)[:, None]))
     return made
 
 

@@ -1,6 +1,6 @@
 """A ratio is given only where both sides did the same work. Nothing here judges a time."""
 
-import dataclasses
+import argparse
 import json
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from perf import cases, tables
+from perf import cases, run, tables, timing
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +36,27 @@ def test_a_peer_that_did_other_work_gives_no_ratio(peer, fault):
     assert fault in next(tables.faults(cases.UPDATE, sides))
 
 
+@pytest.mark.parametrize(
+    ("peers", "vllm_python", "expected"),
+    [
+        (None, None, (("transformers", "tunix"), 1.5)),
+        (None, "python", (("vllm", "transformers", "tunix"), 1.5)),
+        (["tunix", "trl"], None, (("tunix",), None)),
+        ([], None, ((), None)),
+    ],
+)
+def test_a_target_holds_only_against_all_of_a_cases_own_peers(peers, vllm_python, expected):
+    case = run.chosen(cases.BRANCH, argparse.Namespace(peers=peers, vllm_python=vllm_python, tiny=False))
+    assert (case.peers, case.target) == expected
+
+
+def test_a_peer_that_is_far_behind_an_earlier_one_runs_only_once(monkeypatch):
+    monkeypatch.setattr(timing, "timed", lambda work: (10.0, work()))
+    for to_beat, runs in ((5.0, 1), (9.0, 3), (None, 3)):
+        result, _ = timing.measure(cases.Job(cases.PLAIN, "", 3, to_beat=to_beat), int, warm_up=int)
+        assert len(result["seconds"]) == runs
+
+
 def test_shares_are_work_a_second_over_the_machines_limits():
     ours = {"phases": {"decode": {"seconds": 2, "flops": 100, "bytes": 30}, "prefill": {"seconds": 1, "flops": 100}}}
     assert tables.shares(ours, {"flops_per_second": 200, "bytes_per_second": 20}) == {
@@ -45,16 +66,17 @@ def test_shares_are_work_a_second_over_the_machines_limits():
 
 
 def test_ragged_lengths_have_their_median_and_a_long_tail():
-    lengths = sorted(dataclasses.replace(cases.PLAIN, groups=64, new=32, ragged=True).lengths)
+    lengths = sorted(cases.RAGGED.lengths)
     assert (lengths[31], lengths[32], lengths[-1]) == (32, 33, 359)  # 32 exp(2.4176), rounded up.
 
 
 @pytest.mark.slow
-def test_the_benchmarks_update_gives_the_loss_and_gradient_norm_of_transformers():
+def test_transformers_computes_what_we_do_from_a_repeated_cache_and_in_the_update():
     pytest.importorskip("torch", reason="the peer needs torch")
-    flags = ["--json", "--tiny", "--only=update", "--repeats=1", f"--peer-python={sys.executable}"]
-    done = subprocess.run([sys.executable, ROOT / "perf/run.py", *flags], capture_output=True, text=True, check=False)
+    flags = ["--json", "--tiny", "--repeats=1", f"--peer-python={sys.executable}", "--peers=transformers"]
+    command = [sys.executable, ROOT / "perf/run.py", *flags, "--only", "branch", "update"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert report["faults"] == [] and list(report["ratios"]) == ["update"]
-    assert report["cases"]["update"]["transformers"]["tokens"] == [1024, 64]
+    assert report["faults"] == [] and list(report["ratios"]) == ["branch", "update"]
+    assert [sides["transformers"]["tokens"] for sides in report["cases"].values()] == [[1024, 64]] * 2
