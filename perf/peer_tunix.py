@@ -1,5 +1,6 @@
 """Tunix's sampler on the same decoder. It has neither vision model, so it reads an image's placeholders as text."""
 
+import functools
 import importlib
 import importlib.util
 import json
@@ -37,7 +38,10 @@ class Numbers:
 def load(job: Job) -> Any:
     text = json.loads((job.decoder / "config.json").read_bytes())
     family = {"qwen3": "tunix.models.qwen3", "llama": "tunix.models.llama3"}[text["model_type"]]
-    config = importlib.import_module(f"{family}.model").ModelConfig(
+    module: Any = importlib.import_module(f"{family}.model")
+    # Tunix's models leave their config's base unused.
+    module.apply_rope = functools.partial(module.apply_rope, rope_theta=text["rope_theta"])
+    config = module.ModelConfig(
         num_layers=text["num_hidden_layers"],
         vocab_size=text["vocab_size"],
         embed_dim=text["hidden_size"],

@@ -39,7 +39,6 @@ def model_config(name: str) -> dict[str, Any]:
     sizes = published_config(f"Qwen/Qwen3-VL-{name}-Instruct")
     if sizes is None:
         text, vision = _SIZES[name]
-        # Tunix's Qwen3 uses this base whatever its config says.
         rope = {"rope_theta": 1_000_000, "mrope_section": [text[4] * share // 16 for share in (3, 2, 3)]}
         sizes = {
             "tie_word_embeddings": False,
