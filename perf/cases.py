@@ -66,7 +66,7 @@ TRAINED = Case("trained", "sample", _SAMPLERS, 1.5, model="SmolVLM", prompt=160,
 BRANCH = Case("branch", "sample", _SAMPLERS, 1.5)
 PLAIN = Case("plain", "sample", _SAMPLERS, 1, groups=8, branches=1, prompt=64, new=256, image=False)
 RAGGED = dataclasses.replace(
-    PLAIN, name="ragged", peers=("continuous", *_SAMPLERS), target=2, groups=64, new=32, ragged=True, slots=16
+    PLAIN, name="ragged", peers=("continuous", "transformers"), target=2, groups=64, new=32, ragged=True, slots=16
 )
 UPDATE = Case("update", "update", ("transformers",), 1.7)
 CPU = (

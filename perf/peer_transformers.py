@@ -68,7 +68,7 @@ class Bench:
         inputs, length = self.inputs(groups), self.prompts.shape[1]
         cache: transformers.Cache
         # A static cache is slower on short prompts, and on a GPU it compiles for minutes.
-        if DEVICE == "cpu" and length >= 512:
+        if DEVICE == "cpu" and length >= 128:
             cache = transformers.StaticCache(self.model.config, max_cache_len=length + new)
         else:
             cache = transformers.DynamicCache(config=self.model.config)
