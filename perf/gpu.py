@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -93,6 +94,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     args = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the running process is killed too.
     timings = [cases.on_gpu(case, args.model) for case in (cases.BRANCH, cases.PLAIN, cases.UPDATE)]
     if args.tiny:
         timings = [cases.tiny(case) for case in timings]

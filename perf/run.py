@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -72,6 +73,7 @@ def compare(case: Case, pythons: dict[str, str], args: argparse.Namespace, folde
 
 def main() -> int:
     args = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the running process is killed too.
     wanted = [chosen(case, args) for case in cases.CPU if case.name in args.only]
     pythons = {side: interpreter(side, args) for case in wanted for side in ("ours", *case.peers)}
     for case in wanted:
