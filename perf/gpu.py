@@ -62,14 +62,14 @@ def plan(timings: Sequence[Case], args: argparse.Namespace, folder: str) -> list
     Path(weights.folder).mkdir()
     parts = [
         Part("machine", 30, functools.partial(ours, Job(cases.MACHINE, folder))),
-        Part("weights", 40, functools.partial(ours, weights)),
+        Part("weights", 60, functools.partial(ours, weights)),
         Part("selftest", 170, functools.partial(selftest, weights, args.config_flags)),
     ]
     jobs = [Job(case, folder, args.repeats, stored=False) for case in timings]
-    parts += [Part(f"{job.case.name}, ours", 75, functools.partial(ours, job)) for job in jobs]
+    parts += [Part(f"{job.case.name}, ours", 70, functools.partial(ours, job)) for job in jobs]
     for job in jobs:
         for peer in job.case.peers:
-            parts.append(Part(f"{job.case.name}, {peer}", 35, functools.partial(side, args.peer_python, peer, job)))
+            parts.append(Part(f"{job.case.name}, {peer}", 30, functools.partial(side, args.peer_python, peer, job)))
     return parts
 
 

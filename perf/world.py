@@ -117,7 +117,9 @@ def _stored_weight(rng: np.random.Generator, path: str, param: nnx.Param) -> np.
     """
     if not is_matrix(param):
         return np.full(param.shape, path.endswith("weight"), np.float32)
-    weight = 0.07 * (rng.random(param.shape, np.float32) - 0.5)  # Its standard deviation is 0.02.
+    weight = rng.random(param.shape, np.float32)  # Uniform and in place, as billions must take only seconds.
+    weight -= 0.5
+    weight *= 0.07  # For a standard deviation of 0.02.
     if path.endswith(("o_proj.weight", "down_proj.weight")):
         weight[:, 0] = 0
     elif "embed_tokens" in path:
