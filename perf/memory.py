@@ -19,7 +19,6 @@ import cegrpo
 from cegrpo import startup
 from cegrpo.pipeline import Run
 from perf import tables
-from perf.ours import live_bytes
 from perf.timing import timed
 
 GROUPS, BRANCHES = 2, 4
@@ -36,6 +35,17 @@ def reward(response: str, problem: Any, score: Any) -> float:
         workers = sum(child.memory_info().rss for child in own.children())
         _readings.append((own.memory_info().rss / 1e6, workers / 1e6, len(jax.live_arrays()), live_bytes() / 1e6))
     return score.total
+
+
+def live_bytes() -> int:
+    """In all device arrays. A view into another array adds nothing."""
+    arrays = [array for array in jax.live_arrays() if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)]
+    shards = [shard.data for array in arrays for shard in array.addressable_shards]
+    total = counted_to = 0
+    for start, size in sorted((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards):
+        total += max(start + size - max(start, counted_to), 0)
+        counted_to = max(counted_to, start + size)
+    return total
 
 
 def watch(steps: int) -> np.ndarray:

@@ -10,8 +10,10 @@ import optax
 
 import flaxvlm
 from cegrpo.rig import Rig
+from cegrpo.sampling.memory import token_bytes
 from cegrpo.sampling.requests import Completion, Request
 from cegrpo.sampling.sampler import Sampler
+from cegrpo.sampling.scheduler import Scheduler
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import flops
 from cegrpo.training.packing import pack
@@ -48,7 +50,7 @@ class Bench:
 
     def trunks(self) -> list[Trunk]:
         """Runs the tower."""
-        features = encode_images(self.tower, self.images, self.rig.host_mesh, self.rig.dtype, IMAGE_TOKENS)
+        features = encode_images(self.tower, self.images, self.rig.tower_mesh, self.rig.dtype, IMAGE_TOKENS)
         features = features or [np.zeros((0, *self.tower.feature_shape), self.rig.dtype)] * len(self.prompts)
         return [Trunk(p.ids, p.positions, p.image_at, f) for p, f in zip(self.prompts, features, strict=True)]
 
@@ -57,21 +59,19 @@ def sample(job: Job) -> Result:
     case, bench = job.case, Bench(job)
     decoding = Decoding(max(case.lengths), TEMPERATURE)
 
-    def run(lengths: list[int], progress: Any = int) -> list[Completion]:
-        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.rig.rl_capacity, bench.rig.dtype)
+    def run(lengths: list[int]) -> tuple[list[Completion], Scheduler]:
+        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.rig.capacity, bench.rig.dtype)
         requests = [Request(trunk, case.branches, (i,), lengths[i]) for i, trunk in enumerate(bench.trunks())]
-        return [completion for group in sampler.sample(requests, decoding, progress) for completion in group]
+        return [completion for group in sampler.sample(requests, decoding) for completion in group], sampler.scheduler
 
-    before, held = live_bytes(), []
-    watched = functools.partial(run, case.lengths, lambda _: held.append(live_bytes() - before))
-    result, completions = measure(job, functools.partial(run, case.lengths) if job.repeats else watched, watched)
+    result, (completions, scheduler) = measure(job, functools.partial(run, case.lengths))
     np.save(job.file("sampled.npy"), completions[-1].ids)
     result |= {
         "tokens": [sum(len(c.trunk) for c in completions), sum(len(c.ids) for c in completions)],
         "check": completions[-1].logprobs.tolist(),
-        "cache_bytes": max(held),
-        "token_bytes": flops.decode_bytes(bench.policy, 1, case.dtype)
-        - flops.decode_bytes(bench.policy, 0, case.dtype),
+        "tokens_per_pass": scheduler.tokens / scheduler.branch_passes,
+        "cached_tokens": scheduler.peak_pages * bench.rig.capacity.page_tokens,
+        "token_bytes": token_bytes(bench.policy.decoder.config, case.dtype, tensor=1),
     }
     if job.repeats and not case.ragged:
         first_tokens, _ = measure(job, functools.partial(run, [1] * case.groups), warm_up=int)
@@ -82,7 +82,9 @@ def sample(job: Job) -> Result:
             "decode": {
                 "seconds": statistics.median(result["seconds"]) - prefill,
                 "flops": flops.decoding(bench.policy, [(case.prompt + 1, case.new - 1)] * case.responses),
-                "bytes": (case.new - 1) * flops.decode_bytes(bench.policy, live, bench.rig.dtype),
+                "bytes": scheduler.branch_passes
+                / case.responses
+                * flops.decode_bytes(bench.policy, live, bench.rig.dtype),
             },
         }
     return result
@@ -116,14 +118,3 @@ def update(job: Job) -> Result:
 @jax.jit
 def _norm(gradients: Any) -> jax.Array:
     return optax.tree.norm(gradients)
-
-
-def live_bytes() -> int:
-    """In all device arrays. A view into another array adds nothing."""
-    arrays = [array for array in jax.live_arrays() if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)]
-    shards = [shard.data for array in arrays for shard in array.addressable_shards]
-    total = counted_to = 0
-    for start, size in sorted((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards):
-        total += max(start + size - max(start, counted_to), 0)
-        counted_to = max(counted_to, start + size)
-    return total

@@ -34,7 +34,7 @@ def point(case: Case, folder: str) -> dict[str, float]:
         "update": tables.median(update),
         "after sampling": sample["peak_bytes"] / 1e9,
         "after the update": update["peak_bytes"] / 1e9,
-        "measured": sample["cache_bytes"] / 1e6,
+        "measured": sample["cached_tokens"] * sample["token_bytes"] / 1e6,
         "P + GS": megabytes * (case.prompt + case.branches * case.new),
         "G(P + S)": megabytes * case.branches * (case.prompt + case.new),
     }

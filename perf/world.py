@@ -177,13 +177,16 @@ def config_of(job: Job) -> ConfigDict:
     case = job.case
     row = case.prompt + case.branches * max(case.lengths)
     row += -row % 64
+    sampler = {"slots": case.batch, "prefill_tokens": min(case.groups * case.prompt, 1024)}
+    if case.model not in PUBLISHED:  # No n-gram foretells a random model's next token.
+        sampler["draft_tokens"] = 0
     return from_dict(
         {
             "model": {"source": str(job.model), "dtype": case.dtype, "max_image_tokens": IMAGE_TOKENS},
             "prompt": {"instruction": "", "max_tokens": case.prompt},
             "response": {"max_tokens": max(case.lengths)},
             "train": {"row_lengths": (row,), "tokens_per_device": case.rows * row, "remat": case.remat},
-            "sampler": {"slots": case.batch, "prefill_tokens": min(case.groups * case.prompt, 1024)},
+            "sampler": sampler,
             "rl": {"batch_size": case.groups, "group_size": max(case.branches, 2), "temperature": TEMPERATURE},
         }
     )
