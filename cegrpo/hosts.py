@@ -63,14 +63,18 @@ def leads() -> bool:
 
 
 def share(costs: Sequence[float]) -> list[int]:
-    """The indices of this host's items. Each item, dearest first, goes to the host with the least work so far."""
-    loads, mine = [(0.0, 0)] * _pod.count, []
+    """The indices of this host's items."""
+    return deal(costs, _pod.count)[_pod.index]
+
+
+def deal(costs: Sequence[float], count: int) -> list[list[int]]:
+    """The indices of each of `count` hosts' items. Each, dearest first, goes to the host with the least work so far."""
+    loads, shares = [(0.0, 0)] * count, [list[int]() for _ in range(count)]
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
         host = loads.index(min(loads))
         loads[host] = (loads[host][0] + costs[item], loads[host][1] + 1)
-        if host == _pod.index:
-            mine.append(item)
-    return sorted(mine)
+        shares[host].append(item)
+    return [sorted(own) for own in shares]
 
 
 def gather(value: T, purpose: str, patient: bool = False) -> list[T]:

@@ -80,6 +80,10 @@ class Capacity:
         members = min(branches, self.slots)
         return min(2 * math.ceil(self.slots / members), self.slots), members
 
+    def part_size(self, replicas: int, hosts: int) -> int:
+        """A number of requests from each host that keeps the slots full for long."""
+        return math.ceil(16 * self.slots * replicas / hosts)
+
     def prefill_length(self, tokens: int) -> int:
         """The length of the row that holds so many tokens: a whole number of pages, and one of a few."""
         return bucket(tokens, max(bucket(self.prefill_tokens) // 4, self.page_tokens))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -64,7 +63,7 @@ class Sampler:
     @property
     def part_size(self) -> int:
         """A number of requests from each host that keeps the slots full for long."""
-        return math.ceil(16 * self._capacity.slots * len(self._mesh.devices) / hosts.count())
+        return self._capacity.part_size(len(self._mesh.devices), hosts.count())
 
     def sample(
         self,
