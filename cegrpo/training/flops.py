@@ -14,26 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from cegrpo.training.chips import chip_of
 from cegrpo.trees import Tree, Trunk
 from flaxvlm.layers import is_matrix, select, trained
 from flaxvlm.model import LanguageModel
-
-# Dense bfloat16 peaks of one JAX device, by the start of its `device_kind`. A TPU7x chip is two devices.
-PEAKS = {
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5e": 197e12,
-    "TPU v5": 459e12,
-    "TPU v6": 918e12,
-    "TPU7x": 2307e12 / 2,
-    "NVIDIA A100": 312e12,
-    "NVIDIA H100 PCIe": 756e12,
-    "NVIDIA H100 NVL": 835e12,
-    "NVIDIA H100": 989e12,
-    "NVIDIA H200 NVL": 835e12,
-    "NVIDIA H200": 989e12,
-    "NVIDIA B200": 2250e12,
-}
 
 
 def training(policy: LanguageModel, trees: Iterable[Tree]) -> int:
@@ -41,40 +25,40 @@ def training(policy: LanguageModel, trees: Iterable[Tree]) -> int:
     tokens = pairs = scored = images = 0
     for tree in trees:
         trunk = len(tree.trunk) - 1
-        tokens, pairs, images = tokens + trunk, pairs + _pairs(0, trunk), images + len(tree.trunk.image_at)
+        tokens, pairs, images = tokens + trunk, pairs + visible_pairs(0, trunk), images + len(tree.trunk.image_at)
         for branch, depth in tree.walk():
             tokens += len(branch.ids)
-            pairs += _pairs(trunk + depth, len(branch.ids))
+            pairs += visible_pairs(trunk + depth, len(branch.ids))
             scored += len(branch.ids) * bool(branch.weight or branch.kl_weight)
     counts = (tokens, scored, images)
-    return 2 * _matmuls(policy, *counts) + _matmuls(trained(policy), *counts) + 3 * _attention(policy, pairs)
+    return 2 * matmuls(policy, *counts) + matmuls(trained(policy), *counts) + 3 * attention(policy, pairs)
 
 
 def prefill(policy: LanguageModel, trunks: Iterable[Trunk]) -> int:
     """Of all but each trunk's last token, which is its branches' first input. The frozen tower is not counted."""
-    sizes = [(len(trunk) - 1, _pairs(0, len(trunk) - 1), len(trunk.image_at)) for trunk in trunks]
+    sizes = [(len(trunk) - 1, visible_pairs(0, len(trunk) - 1), len(trunk.image_at)) for trunk in trunks]
     tokens, pairs, images = map(sum, zip((0, 0, 0), *sizes, strict=True))
-    return _matmuls(policy, tokens, 0, images) + _attention(policy, pairs)
+    return matmuls(policy, tokens, 0, images) + attention(policy, pairs)
 
 
 def decoding(policy: LanguageModel, completions: Iterable[tuple[int, int]]) -> int:
     """`completions` gives the length of each one's trunk, and its own."""
-    sizes = [(length, _pairs(trunk - 1, length)) for trunk, length in completions]
+    sizes = [(length, visible_pairs(trunk - 1, length)) for trunk, length in completions]
     tokens, pairs = map(sum, zip((0, 0), *sizes, strict=True))
-    return _matmuls(policy, tokens, tokens, 0) + _attention(policy, pairs)
+    return matmuls(policy, tokens, tokens, 0) + attention(policy, pairs)
 
 
 def decode_bytes(policy: LanguageModel, cached_tokens: float, dtype: DTypeLike) -> float:
     """What one decode step must read: the layers, the head, and the live cache, in which a trunk counts once."""
     config = policy.decoder.config
     cache = cached_tokens * 2 * config.layers * config.kv_heads * config.head_dim
-    return (_matmuls(policy, 1, 1, 0) // 2 + cache) * jnp.dtype(dtype).itemsize
+    return (matmuls(policy, 1, 1, 0) // 2 + cache) * jnp.dtype(dtype).itemsize
 
 
 def peak(device: Any) -> float:
-    """FLOPs a second: the datasheet's in bfloat16, or for a device not in `PEAKS` those of one large matmul."""
-    listed = next((rate for kind, rate in PEAKS.items() if device.device_kind.startswith(kind)), None)
-    return listed or _measured(device)
+    """FLOPs a second: the datasheet's in bfloat16, or for a device not in `CHIPS` those of one large matmul."""
+    chip = chip_of(device.device_kind)
+    return chip.flops if chip else _measured(device)
 
 
 @functools.cache
@@ -88,17 +72,17 @@ def _measured(device: Any) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def _pairs(before: int, count: int) -> int:
+def visible_pairs(before: int, count: int) -> int:
     """Of a query and a key, for `count` tokens in a line that also see `before` others."""
     return count * before + count * (count + 1) // 2
 
 
-def _attention(policy: LanguageModel, pairs: int) -> int:
+def attention(policy: LanguageModel, pairs: int) -> int:
     config = policy.decoder.config
     return 4 * pairs * config.layers * config.heads * config.head_dim
 
 
-def _matmuls(policy: LanguageModel, tokens: int, scored: int, images: int) -> int:
+def matmuls(policy: LanguageModel, tokens: int, scored: int, images: int) -> int:
     """One pass over the matrices that `policy` has."""
     decoder = policy.decoder
     head = decoder.embed_tokens if decoder.lm_head is None else decoder.lm_head
