@@ -11,18 +11,20 @@ from cegrpo import hosts, paths
 from cegrpo.cli.command import Commands, Output, add_command
 from cegrpo.cli.stages import add_config, given_config, on_all_hosts
 from cegrpo.config.variants import load_variants
-from cegrpo.fit.slices import Slice
+from cegrpo.fit.slices import Slice, has_compiler
 
 log = logging.getLogger(__name__)
 
 
 def add(commands: Commands) -> None:
-    parser = add_command(commands, "fit", "compile a run for a TPU slice, without one, and see if it fits", _fit)
+    parser = add_command(commands, "fit", "see if a run fits a TPU slice, and how long it takes, without one", _fit)
     add_config(parser)
     parser.add_argument("--topology", required=True, help="such as v6e-64, v5p-64 or v5e-1")
-    parser.add_argument("--all", action="store_true", help="compile every bucket, not only each program's largest")
-    parser.add_argument("--typical_prompt", type=int, default=1000, help="tokens, for the estimates")
-    parser.add_argument("--typical_response", type=int, default=2000, help="tokens, for the estimates")
+    parser.add_argument("--all", action="store_true", help="take every bucket, not only each program's largest")
+    parser.add_argument("--typical_prompt", type=int, default=1000, help="tokens, for the modelled times")
+    parser.add_argument("--typical_response", type=int, default=2000, help="mean tokens, for the modelled times")
+    parser.add_argument("--workload", help="the lengths of some RL steps' groups, as JSON Lines, in place of those")
+    parser.add_argument("--tokens_per_pass", type=float, help="what a branch draws with drafts: 1.7 for 3 draft tokens")
 
     parser = add_command(commands, "selftest", "check a new slice or GPU in about five minutes", _selftest)
     add_config(parser)
@@ -36,19 +38,22 @@ def add(commands: Commands) -> None:
 
 
 def _fit(args: argparse.Namespace) -> Output:
-    target = Slice.named(args.topology)
+    chosen = Slice.named(args.topology)
     if args.typical_prompt < 2 or args.typical_response < 1:
         raise ValueError("--typical_prompt must be 2 or more, and --typical_response 1 or more")
-    devices = target.devices()  # Before the config, whose code may import JAX.
+    devices = chosen.devices()  # Before the config, whose code may import JAX.
     config = given_config(args, with_data=False)
-    from cegrpo.fit import assess, estimates
+    from cegrpo.fit import assess, describe, target, timing, workload
 
-    typical = estimates.Typical(
+    typical = workload.Typical(
         min(args.typical_prompt, config.prompt.max_tokens), min(args.typical_response, config.response.max_tokens)
     )
-    result = assess.assess(assess.rig_for(config, devices), target, typical, args.all)
+    steps = None if args.workload is None else workload.read_steps(args.workload, config)
+    rate = timing.draft_rate(config.sampler.draft_tokens, args.tokens_per_pass)
+    result = assess.assess(config, target.Target(chosen, devices, has_compiler()), typical, rate, steps, args.all)
+    result["workload"] = args.workload
     args.status = int(not result["fits"])
-    return result, assess.describe(result)
+    return result, describe.describe(result)
 
 
 def _selftest(args: argparse.Namespace) -> Output:

@@ -1,1 +1,1 @@
-"""Compiles a run for a TPU slice that is not there, and says whether it fits. Private."""
+"""Plans a run for a TPU slice that is not there: whether it fits, and how long it takes. Private."""

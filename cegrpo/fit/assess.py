@@ -1,33 +1,35 @@
-"""Compiles a run's programs, adds up their memory, and says what to change if it is too much."""
+"""Lowers or compiles a run's programs, adds up their memory, and models the time of those that fit."""
 
-import copy
 import dataclasses
 import logging
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from cegrpo.fit import estimates
-from cegrpo.fit.programs import Program, bytes_per_chip, programs
-from cegrpo.fit.slices import GIB, Slice
-from cegrpo.generation import model_source
+from cegrpo.fit import timing
+from cegrpo.fit.advice import advice
+from cegrpo.fit.prices import Prices
+from cegrpo.fit.programs import Program, largest, programs
+from cegrpo.fit.target import Target
+from cegrpo.fit.workload import Step, Typical, typical_steps
 from cegrpo.rig import Rig
-from flaxvlm.layers import trained
-from flaxvlm.pretrained import abstract_model, published_model
+from cegrpo.sampling.memory import bytes_per_chip
+from cegrpo.training.chips import GIB
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Need:
-    """One program's bytes on each chip. Unless it was `compiled`, `bytes` is only a lower bound."""
+    """One program's bytes on each chip. Unless it was `compiled`, `bytes` is an estimate."""
 
     name: str
     rows: int
     length: int
+    lowered: bool
     compiled: bool
     bytes: int
     resident_bytes: int
@@ -35,43 +37,66 @@ class Need:
     estimated_seconds: float
 
 
-def rig_for(config: ConfigDict, devices: list[Any]) -> Rig:
-    source = model_source(config.model.source)
-    model = (None if Path(source).exists() else published_model(str(source))) or abstract_model(source)
-    return Rig.of(config, model, devices, tuple(range(len(config.lora.tokens))))  # Which ids they are costs nothing.
-
-
-def assess(rig: Rig, target: Slice, typical: estimates.Typical, every_bucket: bool = False) -> dict[str, Any]:
-    """By default it compiles the largest bucket of each program, and nothing if the arguments alone are too large."""
-    declared, capacity = programs(rig), target.chip.memory
-    chosen = declared if every_bucket else list({program.name: program for program in declared}.values())
-    hopeless = any(_held(program) > capacity for program in chosen)
-    needs, advice = [], []
+def assess(
+    config: ConfigDict,
+    target: Target,
+    typical: Typical,
+    tokens_per_pass: float,
+    steps: Sequence[Step] | None = None,
+    every_bucket: bool = False,
+) -> dict[str, Any]:
+    """By default it takes the largest bucket of each program. It lowers nothing if arguments alone are too large."""
+    rig = target.rig(config)
+    declared, price = programs(rig), Prices(rig, target.slice.chip)
+    chosen = declared if every_bucket else largest(declared)
+    lowers = all(program.held_bytes <= rig.memory for program in chosen)
+    needs = []
     for program in chosen:
-        compiled, own = (False, bytes_per_chip(program.arguments)) if hopeless else _compile(program, rig, capacity)
-        resident, seconds = (
-            bytes_per_chip(program.beside),
-            estimates.roofline_seconds(program, rig, target.chip, typical),
-        )
-        excess = own + resident - capacity
-        needs.append(Need(program.name, program.rows, program.length, compiled, own, resident, excess <= 0, seconds))
-        advice += [_advice(program, rig, capacity, excess)] if excess > 0 else []
+        resident, seconds = bytes_per_chip(program.beside), timing.call_seconds(program, rig, price, typical)
+        compiled, own = False, program.estimated_bytes - resident
+        if lowers:
+            bucket = f" for {program.rows} x {program.length}" if program.rows else ""
+            log.info("%s %s%s", "Compiling" if target.compiles else "Lowering", program.name, bucket)
+            if target.compiles:
+                compiled, own = _compile(program, rig)
+            else:
+                program.lower_for(target.device)
+        fits = own + resident <= rig.memory
+        needs.append(Need(program.name, program.rows, program.length, lowers, compiled, own, resident, fits, seconds))
+
+    totals, fits = [need.bytes + need.resident_bytes for need in needs], all(need.fits for need in needs)
+    steps = steps or typical_steps(config, typical)
+    step = timing.rl_step(rig, price, steps, tokens_per_pass) if fits else None
+    sft_share = timing.real_share(rig, typical_steps(config, typical, "sft"))
     return {
-        "fits": not advice,
-        "topology": str(target),
+        "fits": fits,
+        "compiled": any(need.compiled for need in needs),
+        "has_compiler": target.compiles,
+        "topology": str(target.slice),
         "chips": rig.mesh.size,
-        "hosts": rig.mesh.size // rig.host_mesh.size,
-        "capacity_bytes": capacity,
+        "hosts": rig.hosts,
+        "capacity_bytes": rig.memory,
+        "spare_share": 1 - max(totals) / rig.memory,
+        "sampler": _sampler(rig),
         "programs": [dataclasses.asdict(need) for need in needs],
         "programs_in_all": len(declared),
         "typical": dataclasses.asdict(typical),
-        "real_share": estimates.real_shares(rig, typical),
-        "advice": list(dict.fromkeys(advice)),
+        "real_share": {"sft": sft_share, "rl": step["real_share"] if step else timing.real_share(rig, steps)},
+        "step": step,
+        "rl": step and timing.rl_stage(rig, step["seconds"]),
+        "advice": advice(rig, target, list(zip(chosen, totals, strict=True))),
     }
 
 
-def _compile(program: Program, rig: Rig, capacity: int) -> tuple[bool, int]:
-    log.info("Compiling %s%s", program.name, f" for {program.rows} x {program.length}" * bool(program.rows))
+def _sampler(rig: Rig) -> dict[str, int]:
+    """Slots and pages are a replica's."""
+    capacity, (replicas, _, tensor) = rig.capacity, rig.decoding_mesh.devices.shape
+    sizes = {"slots": capacity.slots, "pages": capacity.pool_pages, "page_tokens": capacity.page_tokens}
+    return {"replicas": replicas, "tensor": tensor, **sizes}
+
+
+def _compile(program: Program, rig: Rig) -> tuple[bool, int]:
+    """Whether the compiler took it, and its own bytes. One that is refused for its size needs more than there is."""
     try:
         with rig.precision():
             memory: Any = program.lower().compile().memory_analysis()
@@ -79,75 +104,6 @@ def _compile(program: Program, rig: Rig, capacity: int) -> tuple[bool, int]:
         if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
             raise
         used = re.search(r"Used ([\d.]+)G of", str(error))
-        return False, max(int(float(used[1]) * GIB) if used else 0, capacity + 1)
+        return False, max(int(float(used[1]) * GIB) if used else 0, rig.memory + 1)
     arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return True, arrays + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-
-
-def _advice(program: Program, rig: Rig, capacity: int, excess: int) -> str:
-    config = rig.config
-    state = bytes_per_chip(rig.policy) + 3 * bytes_per_chip(trained(rig.policy))
-    if state > 0.7 * capacity or program.kind in ("update", "layout"):
-        ways = ["set mesh.data=1"] * (rig.mesh.shape["data"] > 1) + ["set lora.rank=16"] * (not config.lora.rank)
-        more = max(1 << (3 * state // capacity).bit_length(), 2) * rig.mesh.size
-        return (
-            f"The weights, their gradients and Adam's moments take {state / GIB:.1f} GiB on each chip: "
-            + ", or ".join([*ways, f"use {more} chips, or chips with more memory"])
-        )
-    if program.kind == "ViT" and bytes_per_chip(program.beside) < capacity:
-        return f"The ViT does not fit: set model.max_image_tokens={config.model.max_image_tokens // 2}"
-    if program.kind == "step":
-        longest = max(config.train.row_lengths)
-        ways = ["set train.remat=True"] * (not config.train.remat)
-        ways += [f"set train.tokens_per_device={longest}"] * (config.train.tokens_per_device > longest)
-        ways += [f"set mesh.tensor={2 * config.mesh.tensor}"] * (0 < 2 * config.mesh.tensor <= rig.host_mesh.size)
-        shorter = "lower the longest of train.row_lengths, and prompt.max_tokens or response.max_tokens with it"
-        return "The step does not fit: " + ", or ".join([*ways, shorter])
-    if not (slots := _fewer_slots(program, rig, excess)):
-        return (
-            "Sampling does not fit with even one slot, as each host holds all the weights: use chips with more memory, "
-            "or a smaller model.source, or lower prompt.max_tokens and response.max_tokens"
-        )
-    return f"The cache does not fit: set sampler.slots={slots}, or lower response.max_tokens or prompt.max_tokens"
-
-
-def _fewer_slots(program: Program, rig: Rig, excess: int) -> int:
-    """The largest power of two that frees `excess` bytes, or 0. Half the slots can need as many trunks, for refills."""
-    room, config = _held(program) - excess, copy.deepcopy(rig.config)
-    for power in reversed(range((config.sampler.slots - 1).bit_length())):
-        config.sampler.slots = 1 << power
-        smaller = programs(dataclasses.replace(rig, config=config))
-        if all(_held(other) <= room for other in smaller if other.kind == program.kind):
-            return 1 << power
-    return 0
-
-
-def _held(program: Program) -> int:
-    return bytes_per_chip((program.arguments, program.beside))
-
-
-def describe(result: dict[str, Any]) -> str:
-    """The result of `assess`, for people."""
-    lines = [
-        f"{result['topology']}: {result['chips']} chip(s) on {result['hosts']} host(s), "
-        f"{result['capacity_bytes'] / GIB:.2f} GiB usable on each. A run has {result['programs_in_all']} programs.",
-        "",
-        f"{'program':<22}{'rows x length':>14}{'own GiB':>9}{'beside':>8}{'total':>8}{'estimate':>12}",
-    ]
-    for need in (Need(**fields) for fields in result["programs"]):
-        own, beside, bound = need.bytes / GIB, need.resident_bytes / GIB, "" if need.compiled else ">"
-        shape = f"{need.rows} x {need.length}" if need.rows else ""
-        sizes = f"{bound + f'{own:.2f}':>9}{beside:>8.2f}{bound + f'{own + beside:.2f}':>8}"
-        lines.append(
-            f"{need.name:<22}{shape:>14}{sizes}{need.estimated_seconds * 1e3:>9.1f} ms" + "  too much" * (not need.fits)
-        )
-    typical, share = result["typical"], result["real_share"]
-    lines += [
-        "",
-        "An estimate is a roofline for one call, or one decoded token, without communication. A real chip is slower.",
-        f"With prompts of {typical['prompt']} tokens and responses of {typical['response']}, real tokens are "
-        f"{share['sft']:.0%} of an SFT step, and {share['rl']:.0%} of an RL step in which no group ties.",
-        "",
-        "It fits." if result["fits"] else "It does not fit.",
-    ]
-    return "\n".join([*lines, *(f"- {advice}." for advice in result["advice"])])

@@ -1,0 +1,115 @@
+"""Modelled times: of an RL step, of the RL stage, and of one call of each program."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cegrpo.credit import methods
+from cegrpo.fit import counts, prices
+from cegrpo.fit.programs import Program
+from cegrpo.fit.workload import Step, Typical
+from cegrpo.rig import Rig
+from cegrpo.training.flops import visible_pairs
+from flaxvlm.sharding import shard_count
+
+HIT_RATE = 0.4265  # The chance that a guess holds if those before it did. Three guesses then give 1.7 tokens a pass.
+STEPS_IF_UNKNOWN = 100
+
+
+def draft_rate(draft_tokens: int, given: float | None = None) -> float:
+    """The tokens that a live branch is assumed to draw in a pass."""
+    if given is None:
+        return round(sum(HIT_RATE**count for count in range(draft_tokens + 1)), 2)
+    if not 1 <= given <= draft_tokens + 1:
+        raise ValueError(
+            f"--tokens_per_pass must be from 1 to {draft_tokens + 1} with sampler.draft_tokens={draft_tokens}, "
+            f"not {given:g}"
+        )
+    return given
+
+
+def rl_step(rig: Rig, price: prices.Prices, steps: Sequence[Step], tokens_per_pass: float) -> dict[str, Any]:
+    """The mean over `steps`."""
+    seconds: dict[str, float] = collections.defaultdict(float)
+    passes = read = needed = 0
+    for step in steps:
+        shares = counts.dealt(rig, step)
+        sampled = counts.sampling(rig, shares, tokens_per_pass)
+        seconds["layout"] += prices.LAYOUT
+        seconds["ViT"] += sum(calls * price.tower(size) for size, calls in counts.tower_calls(rig, shares).items())
+        seconds["prefill"] += sum(map(price.prefill, sampled.prefills))
+        seconds["decode"] += sum(float(price.passes(chunk).sum()) for chunk in sampled.chunks)
+        seconds["rewards"] += prices.REWARDS
+        seconds["update"] += _update(rig.config.rl, price, counts.training(rig, shares).micro_batches)
+        passes += sum(len(chunk.read) for chunk in sampled.chunks)
+        read += sum(int(chunk.read.sum()) for chunk in sampled.chunks)
+        needed += sum(int(chunk.needed.sum()) for chunk in sampled.chunks)
+    mean = sum(seconds.values()) / len(steps)
+    return {
+        "modelled": True,
+        "seconds": mean,
+        "chip_seconds": mean * rig.mesh.size,
+        "phase_seconds": {phase: total / len(steps) for phase, total in seconds.items()},
+        "passes": passes / len(steps),
+        "tokens_per_pass": tokens_per_pass,
+        "cache_read_ratio": read / needed,
+        "real_share": real_share(rig, steps),
+        "left_out": _left_out(rig),
+    }
+
+
+def rl_stage(rig: Rig, step_seconds: float) -> dict[str, Any]:
+    """Unless `rl.steps` is set, the stage's length depends on the data."""
+    known = rig.config.rl.steps is not None
+    steps = rig.config.rl.steps if known else STEPS_IF_UNKNOWN
+    hours = steps * step_seconds / 3600
+    return {"modelled": True, "whole": known, "steps": steps, "hours": hours, "chip_hours": hours * rig.mesh.size}
+
+
+def real_share(rig: Rig, steps: Sequence[Step]) -> float:
+    """Of the places in the update's rows, those that are not padding."""
+    packed = [counts.training(rig, counts.dealt(rig, step)) for step in steps]
+    return sum(each.real_tokens for each in packed) / max(sum(each.places for each in packed), 1)
+
+
+def call_seconds(program: Program, rig: Rig, price: prices.Prices, typical: Typical) -> float:
+    """One call with full rows, or for decoding one pass with every slot halfway through a typical response."""
+    capacity, length = rig.capacity, program.length
+    if program.kind == "ViT":
+        return price.tower(length)
+    if program.kind == "layout":
+        return prices.LAYOUT
+    if program.kind == "prefill":
+        return price.prefill(counts.Rows(length, capacity.prefill_image_tokens(length), 0, visible_pairs(0, length)))
+    if program.kind == "decode":
+        slots, members = program.rows // len(rig.decoding_mesh.devices), program.arguments[2].members.shape[1]
+        trunk, own = (capacity.pages_for(n) * capacity.page_tokens for n in (typical.prompt, typical.response // 2))
+        read, keys = np.array([[slots * own + slots // members * trunk]]), np.array([[slots * (own + trunk)]])
+        return float(price.passes(counts.Passes(slots, read, read, keys))[0])
+    if program.kind == "update":
+        return price.optimizer()
+    tokens = program.rows * length // shard_count(rig.mesh, "batch")
+    rows = counts.Rows(tokens, tokens // 4, tokens, tokens * min(typical.prompt + typical.response, length) // 2)
+    return price.reference(rows) if program.name == "reference" else price.micro_batch(rows)
+
+
+def _update(rl: ConfigDict, price: prices.Prices, micro_batches: Sequence[counts.Rows]) -> float:
+    if not micro_batches:
+        return 0.0
+    reference = sum(map(price.reference, micro_batches)) if rl.kl else 0.0
+    return reference + rl.updates_per_batch * (sum(map(price.micro_batch, micro_batches)) + price.optimizer())
+
+
+def _left_out(rig: Rig) -> list[str]:
+    """What a run spends time on, and the model does not count."""
+    rl, left_out = rig.config.rl, ["compilation", "validation", "checkpoints", "the hosts' own work"]
+    if any(use.forks for use in methods.samplings(rl)):
+        left_out.append("this method's further rounds of sampling for its forks")
+    if rl.resample_rounds:
+        left_out.append("the groups that replace tied ones")
+    if rig.sampler_kernel == "xla":
+        left_out.append("what sampler.kernel=xla reads beyond the Pallas kernel")
+    return left_out
