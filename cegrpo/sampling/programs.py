@@ -72,6 +72,8 @@ def decode(
 
     def advance(state: State) -> State:
         done, cache, table, slots, chunk = state
+        # Left free, these take the layout of the draws, and every layer then gathers its rotations.
+        table, slots = jax.tree.map(lambda array: constrain(array, "batch"), (table, slots))
         cache, table, slots, drawn = _pass(policy, cache, table, slots, lookups, decoding, capacity)
         parts = (constrain(whole.at[done].set(new), None, "batch") for whole, new in zip(chunk, drawn, strict=False))
         return done + 1, cache, table, slots, Chunk(*parts, live=slots.live)
@@ -100,7 +102,7 @@ def _pass(
     hidden, keys_values = decoder(decoder.embed(inputs), slots.position[:, None] + ahead[:, None], attend)
 
     # A draw's key depends on its index in the branch alone, so it is the same whichever pass makes it.
-    index = slots.generated[:, None] + ahead
+    index = constrain(slots.generated[:, None] + ahead, "batch")
     branch_keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
     keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(branch_keys, index)
     logits = constrain(decoder.logits(hidden).reshape(inputs.size, -1), "draws")
@@ -111,7 +113,7 @@ def _pass(
     ends = jnp.isin(ids, lookups.stop_ids) | (index + 1 >= slots.limit[:, None])
     followed = (ids[:, :-1] == guesses) & ~ends[:, :-1]
     holds = jnp.cumprod(jnp.concatenate([slots.live[:, None], followed], 1), 1, dtype=jnp.int32) > 0
-    counts = holds.sum(1, dtype=jnp.int32)
+    counts = constrain(holds.sum(1, dtype=jnp.int32), "batch")
 
     # One write for all layers, after the last has read the cache, so that XLA never copies it.
     cache = write_tokens(cache, keys_values, table, holds)
