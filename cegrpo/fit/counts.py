@@ -126,7 +126,8 @@ def training(rig: Rig, shares: Sequence[Step]) -> Training:
         rows = [row for plan in plans for row in plan[shape][start : start + shape.rows]]
         scored = max(sum(len(branch.ids) for part in row for branch, _ in part.branches) for row in rows)
         pairs = np.array([sum(map(_pairs, row)) for row in rows]).reshape(-1, per_shard).sum(1).max()
-        micro_batches.append(Rows(*(per_shard * n for n in (shape.length, shape.image_tokens, scored)), int(pairs)))
+        tokens, image_tokens = per_shard * shape.length, per_shard * shape.image_tokens
+        micro_batches.append(Rows(tokens, image_tokens, per_shard * scored, int(pairs)))
     real = sum(packing.places(tree) for own in trees for tree in own)
     return Training(micro_batches, real, rig.hosts * count * shape.length)
 

@@ -14,7 +14,7 @@ from flaxvlm.model import LanguageModel
 from flaxvlm.sharding import shard_count
 
 # Both are fitted to what the TPU's compiler gave for the 8B's step on v6e-64.
-MASK_BYTES = 12  # For each pair of a row's tokens. Splash stores the mask once for each of its three kernels.
+MASK_BYTES = 12  # What splash stores for each pair of a row's tokens, forward and backward.
 LAYER_ARRAYS = 9  # Alive in one layer's backward pass, of the model's width and of the MLP's each.
 
 

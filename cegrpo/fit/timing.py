@@ -15,7 +15,7 @@ from cegrpo.rig import Rig
 from cegrpo.training.flops import visible_pairs
 from flaxvlm.sharding import shard_count
 
-HIT_RATE = 0.4265  # The chance that a guess holds if those before it did. Three guesses then give 1.7 tokens a pass.
+HIT_RATE = 0.431  # The chance that a guess holds if those before it did. Three guesses then give 1.7 tokens a pass.
 STEPS_IF_UNKNOWN = 100
 
 

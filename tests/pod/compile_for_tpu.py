@@ -1,4 +1,7 @@
-"""Compiles a reduced model for 16 v6e chips on 4 hosts, and prints what came of each kind of program as JSON."""
+"""Compiles a reduced model for 16 v6e chips on 4 hosts, and prints what came of each kind of program as JSON.
+
+Its arguments are a scratch folder, and `tpu` for libtpu's devices or `cpu` for CPU devices in their place.
+"""
 
 import json
 import sys
@@ -6,13 +9,18 @@ from pathlib import Path
 
 from cegrpo.fit.slices import Slice
 
-devices = Slice.named("v6e-16").devices()
+folder, platform = sys.argv[1:]
+if platform == "cpu":
+    sys.modules["libtpu"] = None
+v6e_16 = Slice.named("v6e-16")
+devices = v6e_16.devices()
 
 import jax  # noqa: E402
 
 import cegrpo  # noqa: E402
-from cegrpo.fit.assess import rig_for  # noqa: E402
-from cegrpo.fit.programs import bytes_per_chip, programs  # noqa: E402
+from cegrpo.fit.programs import programs  # noqa: E402
+from cegrpo.fit.target import Target  # noqa: E402
+from cegrpo.sampling.memory import bytes_per_chip  # noqa: E402
 from flaxvlm.qwen3vl import published_config  # noqa: E402
 
 model = published_config("Qwen/Qwen3-VL-8B-Instruct")
@@ -20,16 +28,16 @@ model["text_config"].update(num_hidden_layers=3, hidden_size=512, intermediate_s
 model["text_config"].update(num_attention_heads=8, num_key_value_heads=4)
 model["vision_config"].update(depth=2, hidden_size=144, intermediate_size=256, num_heads=2)
 model["vision_config"].update(deepstack_visual_indexes=[0], out_hidden_size=512)
-Path(sys.argv[1], "config.json").write_text(json.dumps(model))
+Path(folder, "config.json").write_text(json.dumps(model))
 
 config = cegrpo.load_config("paper")
-config.model.update(source=sys.argv[1], max_image_tokens=64)
+config.model.update(source=folder, max_image_tokens=64)
 config.prompt.max_tokens, config.response.max_tokens, config.sampler.prefill_tokens = 256, 256, 256
 config.train.update(row_lengths=(512,), tokens_per_device=512)
-config.sampler.slots = 256  # A cache too large for the compiler to keep in the chip's small fast memory.
+config.sampler.update(slots=20, draft_tokens=2, pages=5000)  # A cache too large for the chip's small fast memory.
 
 found = {}
-for kind, program in {program.kind: program for program in programs(rig_for(config, devices))}.items():
+for kind, program in {p.kind: p for p in programs(Target(v6e_16, devices, compiles=True).rig(config))}.items():
     compiled = program.lower().compile()
     memory, outputs = compiled.memory_analysis(), jax.tree.leaves(compiled.out_info)
     found[kind] = {
