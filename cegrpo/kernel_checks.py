@@ -121,6 +121,10 @@ def _repeated(tree: Any, mesh: Mesh, count: int, *axes: str | None) -> Any:
     def place(array: np.ndarray) -> jax.Array:
         shape = (*array.shape[:axis], count * array.shape[axis], *array.shape[axis + 1 :])
         sharding = NamedSharding(mesh, partition(mesh, shape, axes))
-        return jax.make_array_from_callback(shape, sharding, lambda at: array[*at[:axis], :, *at[axis + 1 :]])
+
+        def part(index: Any) -> np.ndarray:
+            return array[*index[:axis], :, *index[axis + 1 :]]
+
+        return jax.make_array_from_callback(shape, sharding, part)
 
     return jax.tree.map(place, tree)

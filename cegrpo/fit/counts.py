@@ -100,7 +100,7 @@ def sampling(rig: Rig, shares: Sequence[Step], tokens_per_pass: float) -> Sampli
                 counted.prefills.append(Rows(length, capacity.prefill_image_tokens(length), 0, pairs))
             # Every live branch draws alike: one token or more in a pass, and `tokens_per_pass` on average.
             drawn = np.diff(np.floor((passes + np.arange(capacity.chunk + 1)) * tokens_per_pass)).astype(int)
-            chunk = made_up_chunk(_tokens_left(scheduler, capacity, new), drawn, scheduler.refill_threshold)
+            chunk = made_up_chunk(_tokens_left(scheduler, new), drawn, scheduler.refill_threshold)
             counted.chunks.append(_passes(scheduler, capacity, chunk.counts))
             scheduler.advance(chunk)
             passes += len(chunk.counts)
@@ -147,8 +147,8 @@ def _calls(rig: Rig, shares: Sequence[Step]) -> Iterator[list[Job]]:
         yield [job(host, index) for host, own in enumerate(shares) for index in range(len(own))[start : start + size]]
 
 
-def _tokens_left(scheduler: Scheduler, capacity: Capacity, new: Mapping[Hashable, Sequence[int]]) -> np.ndarray:
-    left = np.zeros((len(scheduler.replicas), capacity.slots), int)
+def _tokens_left(scheduler: Scheduler, new: Mapping[Hashable, Sequence[int]]) -> np.ndarray:
+    left = np.zeros((len(scheduler.replicas), scheduler.shape.slots), int)
     for own, replica in zip(left, scheduler.replicas, strict=True):
         own[: len(replica.running)] = [new[b.job.name][b.number] - len(b.ids) for b in replica.running]
     return left.ravel()
@@ -167,7 +167,7 @@ def _passes(scheduler: Scheduler, capacity: Capacity, counts: Int[np.ndarray, "p
             passes.read[:, index] = (pages + trunk_pages) * capacity.page_tokens
             passes.needed[:, index] = ((drawn + [len(branch.ids) for branch in running]) * live).sum(1) + trunks
             # A trunk's pages meet the queries of all its group's slots, live or not.
-            passes.keys[:, index] = (pages + scheduler.group_shape[1] * trunk_pages) * capacity.page_tokens
+            passes.keys[:, index] = (pages + scheduler.shape.members * trunk_pages) * capacity.page_tokens
     return passes
 
 

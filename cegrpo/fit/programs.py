@@ -17,6 +17,7 @@ from cegrpo.rows import empty_row
 from cegrpo.sampling import inputs, layout, memory
 from cegrpo.sampling import programs as sampling
 from cegrpo.sampling.cache import empty_cache, specs
+from cegrpo.sampling.capacity import DecodeShape
 from cegrpo.sampling.drafts import NgramTable
 from cegrpo.sampling.tokens import Decoding
 from cegrpo.training import rl, step
@@ -155,16 +156,15 @@ def _sampling(rig: Rig, state: step.State, stop_ids: int) -> Iterator[Program]:
     tables = (_array((config.vocab_size,), bool), _array((stop_ids,), jnp.int32))
     lookups = sampling.Lookups(*tables, NgramTable(capacity.response_tokens).cells)
     shared = _on(NamedSharding(mesh, jax.P()), (lookups, np.int32(0)))
-    names: dict[tuple[tuple[int, int], Decoding], str] = {}  # Uses with like shapes share one.
+    names: dict[tuple[DecodeShape, Decoding], str] = {}  # Uses with like shapes share one.
     for use, branches, decoding in _uses(rig):
-        names.setdefault((capacity.group_shape(branches), decoding), f"decode ({use})")
-    for (group_shape, decoding), name in names.items():
-        own = inputs.page_table([], capacity, group_shape), inputs.slots_of([], capacity, like.positions.shape[1])
-        arguments = (policy, cache, *by_replica(own), *shared, decoding, capacity)
-        size, working = (
-            (replicas * capacity.slots, capacity.queries),
-            memory.decode_bytes(config, rig.dtype, tensor, capacity),
-        )
+        for bucket in capacity.decode_shapes(branches):
+            names.setdefault((bucket, decoding), f"decode ({use})")
+    for (bucket, decoding), name in names.items():
+        own = inputs.page_table([], capacity, bucket), inputs.slots_of([], capacity, bucket, like.positions.shape[1])
+        arguments = (policy, cache, *by_replica(own), *shared, decoding, capacity.pass_settings)
+        working = memory.decode_bytes(config, rig.dtype, tensor, dataclasses.replace(capacity, slots=bucket.slots))
+        size = (replicas * bucket.slots, capacity.queries)
         yield Program("decode", name, *size, mesh, sampling.decode, arguments, beside, working)
 
 

@@ -2,8 +2,27 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from flaxvlm.encoding import bucket
+
+NARROWING, NARROWEST = 4, 16  # Each shape is another program to compile, and below 16 slots a pass gets no cheaper.
+
+
+class DecodeShape(NamedTuple):
+    """Of one replica: its slots, the most groups in them, and the most slots of a group."""
+
+    slots: int
+    groups: int
+    members: int
+
+
+class PassSettings(NamedTuple):
+    """All that the decode program needs of the sizes, beyond the shapes of its arrays."""
+
+    chunk: int
+    draft_tokens: int
+    kernel: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +91,20 @@ class Capacity:
         """How far back in its own context a branch looks for a guess."""
         return min(max(self.longest, 16), 4096) if self.draft_tokens else 1
 
-    def group_shape(self, branches: int) -> tuple[int, int]:
-        """The groups that decode at once, and the slots of each.
+    @property
+    def pass_settings(self) -> PassSettings:
+        return PassSettings(self.chunk, self.draft_tokens, self.kernel)
+
+    def decode_shapes(self, branches: int) -> list[DecodeShape]:
+        """For groups of so many branches, narrowest first. The last few branches of a call need not pay for all slots.
 
         A group's last branch goes on while its other slots refill, so there are twice the groups that fill the slots.
         """
-        members = min(branches, self.slots)
-        return min(2 * math.ceil(self.slots / members), self.slots), members
+        members, widths = min(branches, self.slots), [self.slots]
+        groups = 2 * math.ceil(self.slots / members)
+        while widths[0] >= NARROWING * NARROWEST:
+            widths.insert(0, widths[0] // NARROWING)
+        return [DecodeShape(slots, min(groups, slots), members) for slots in widths]
 
     def part_size(self, replicas: int, hosts: int) -> int:
         """A number of requests from each host that keeps the slots full for long."""

@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from cegrpo.rows import empty_row, write_ids
 from cegrpo.sampling.cache import NO_PAGE, PageTable
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.capacity import Capacity, DecodeShape
 from cegrpo.sampling.drafts import NO_TOKEN
 from cegrpo.sampling.pages import numbers_of
 from cegrpo.sampling.programs import Slots
@@ -30,12 +30,12 @@ def prefill_row(
     return row._replace(features=None), pages
 
 
-def page_table(running: Sequence[Branch], capacity: Capacity, group_shape: tuple[int, int]) -> PageTable:
-    groups, slots = group_shape[0], capacity.slots
+def page_table(running: Sequence[Branch], capacity: Capacity, shape: DecodeShape) -> PageTable:
+    groups, slots = shape.groups, shape.slots
     table = PageTable(
         trunk_pages=_zeros(groups, capacity.trunk_pages),
         trunk_filled=_zeros(groups, capacity.trunk_pages),
-        members=np.full(group_shape, -1, np.int32),
+        members=np.full((groups, shape.members), -1, np.int32),
         group=_zeros(slots),
         member=_zeros(slots),
         own_pages=_zeros(slots, capacity.pages_for(capacity.response_tokens)),
@@ -55,9 +55,9 @@ def page_table(running: Sequence[Branch], capacity: Capacity, group_shape: tuple
     return table
 
 
-def slots_of(running: Sequence[Branch], capacity: Capacity, axes: int) -> Slots:
+def slots_of(running: Sequence[Branch], capacity: Capacity, shape: DecodeShape, axes: int) -> Slots:
     """`axes` is the number of a position's coordinates."""
-    count, window = capacity.slots, capacity.recent_tokens
+    count, window = shape.slots, capacity.recent_tokens
     slots = Slots(
         recent=np.full((count, window), NO_TOKEN, np.int32),
         position=_zeros(count, axes),

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from cegrpo.sampling import drafts
 from cegrpo.sampling.attention import paged_attention
 from cegrpo.sampling.cache import KVCache, PageTable, write_pages, write_tokens
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.capacity import PassSettings
 from cegrpo.sampling.scheduler import Chunk
 from cegrpo.sampling.tokens import Decoding, choose
 from flaxvlm.model import AnyArray, Inputs, LanguageModel
@@ -52,7 +52,7 @@ def prefill(
     return write_pages(cache, keys_values, pages)
 
 
-@functools.partial(jax.jit, static_argnames=("decoding", "capacity"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("decoding", "settings"), donate_argnames="cache")
 def decode(
     policy: LanguageModel,
     cache: KVCache,
@@ -61,26 +61,25 @@ def decode(
     lookups: Lookups,
     refill_threshold: Int[Array, ""],
     decoding: Decoding,
-    capacity: Capacity,
+    settings: PassSettings,
 ) -> tuple[KVCache, Chunk]:
-    """Takes up to `capacity.chunk` passes, while over `refill_threshold` slots are live. All hosts get the chunk."""
+    """Takes up to `settings.chunk` passes, while over `refill_threshold` slots are live. All hosts get the chunk."""
     State = tuple[Array, KVCache, PageTable, Slots, Chunk]
 
     def goes_on(state: State) -> Array:
         done, *_, chunk = state
-        return (done < capacity.chunk) & (chunk.live.sum() > refill_threshold)
+        return (done < settings.chunk) & (chunk.live.sum() > refill_threshold)
 
     def advance(state: State) -> State:
         done, cache, table, slots, chunk = state
         # Left free, these take the layout of the draws, and every layer then gathers its rotations.
         table, slots = jax.tree.map(lambda array: constrain(array, "batch"), (table, slots))
-        cache, table, slots, drawn = _pass(policy, cache, table, slots, lookups, decoding, capacity)
-        parts = (constrain(whole.at[done].set(new), None, "batch") for whole, new in zip(chunk, drawn, strict=False))
-        return done + 1, cache, table, slots, Chunk(*parts, live=slots.live)
+        cache, table, slots, drawn = _pass(policy, cache, table, slots, lookups, decoding, settings)
+        parts = [constrain(whole.at[done].set(new), None, "batch") for whole, new in zip(chunk, drawn, strict=False)]
+        return done + 1, cache, table, slots, Chunk._make([*parts, slots.live])
 
-    shape = (capacity.chunk, len(slots.live), capacity.queries)
-    tokens = (jnp.zeros(shape, dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32))
-    empty = Chunk(*tokens, counts=jnp.zeros(shape[:2], jnp.int32), live=slots.live)
+    ids = jnp.zeros((settings.chunk, len(slots.live), 1 + settings.draft_tokens), jnp.int32)
+    empty = Chunk(ids, ids.astype(jnp.float32), ids.astype(jnp.float32), counts=ids[..., 0], live=slots.live)
     _, cache, _, _, chunk = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), cache, table, slots, empty))
     return cache, jax.tree.map(constrain, chunk)
 
@@ -92,13 +91,13 @@ def _pass(
     slots: Slots,
     lookups: Lookups,
     decoding: Decoding,
-    capacity: Capacity,
+    settings: PassSettings,
 ) -> tuple[KVCache, PageTable, Slots, tuple[Array, Array, Array, Array]]:
     """Draws the token after each slot's last one, and after each of its guesses, and keeps those that hold."""
-    decoder, ahead = policy.decoder, jnp.arange(capacity.queries)
-    guesses = drafts.guess(slots.recent, lookups.ngrams, capacity.draft_tokens)
+    decoder, ahead = policy.decoder, jnp.arange(1 + settings.draft_tokens)
+    guesses = drafts.guess(slots.recent, lookups.ngrams, settings.draft_tokens)
     inputs = jnp.concatenate([slots.recent[:, -1:], guesses], 1)
-    attend = paged_attention(cache, table, slots.live, capacity.kernel)
+    attend = paged_attention(cache, table, slots.live, settings.kernel)
     hidden, keys_values = decoder(decoder.embed(inputs), slots.position[:, None] + ahead[:, None], attend)
 
     # A draw's key depends on its index in the branch alone, so it is the same whichever pass makes it.
@@ -119,7 +118,7 @@ def _pass(
     # for the last layer's reading. Without that order, XLA would copy the whole cache in every pass.
     cache = write_tokens(cache, keys_values, table, holds & ~ends)
     longer, window = jnp.concatenate([slots.recent, ids], 1), slots.recent.shape[1]
-    shifted = [longer[:, count : count + window] for count in range(capacity.queries + 1)]
+    shifted = [longer[:, count : count + window] for count in range(ids.shape[1] + 1)]
     slots = slots._replace(
         recent=jax.lax.select_n(jnp.broadcast_to(counts[:, None], slots.recent.shape), *shifted),
         position=slots.position + counts[:, None],

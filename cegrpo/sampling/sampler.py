@@ -153,17 +153,17 @@ class Sampler:
         self._cache = programs.prefill(self._policy, self._cache, rows, features, pages)
 
     def _decode(self, decoding: Decoding, like: Trunk) -> Chunk:
-        scheduler, capacity = self.scheduler, self._capacity
+        scheduler, capacity, shape = self.scheduler, self._capacity, self.scheduler.shape
 
         def state_of(replica: int) -> Any:
             running = scheduler.replicas[replica].running
-            table = inputs.page_table(running, capacity, scheduler.group_shape)
-            return table, inputs.slots_of(running, capacity, like.positions.shape[1])
+            table = inputs.page_table(running, capacity, shape)
+            return table, inputs.slots_of(running, capacity, shape, like.positions.shape[1])
 
         table, slots = self._by_replica(state_of)
         threshold = self._everywhere(np.array(scheduler.refill_threshold, np.int32))
         self._cache, chunk = programs.decode(
-            self._policy, self._cache, table, slots, self._lookups, threshold, decoding, capacity
+            self._policy, self._cache, table, slots, self._lookups, threshold, decoding, capacity.pass_settings
         )
         return chunk
 
@@ -185,7 +185,11 @@ class Sampler:
         def join(*parts: np.ndarray) -> jax.Array:
             rows, own = len(parts[0]), dict(zip(self._own_replicas, parts, strict=True))
             shape = (len(self._mesh.devices) * rows, *parts[0].shape[1:])
-            return jax.make_array_from_callback(shape, by_rows(self._mesh), lambda at: own[(at[0].start or 0) // rows])
+
+            def rows_at(index: Any) -> np.ndarray:
+                return own[(index[0].start or 0) // rows]
+
+            return jax.make_array_from_callback(shape, by_rows(self._mesh), rows_at)
 
         return jax.tree.map(join, *map(arrays_of, self._own_replicas))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.capacity import Capacity, DecodeShape
 from cegrpo.sampling.replica import Branch, Group, Job, Replica
 from flaxvlm.model import AnyArray
 
@@ -32,19 +32,18 @@ class Scheduler:
     """Until it is `done`: run the prefills that `fill` gives, decode a chunk, and hand that to `advance`.
 
     Attributes:
-        group_shape: The most groups of a replica at once, and the slots of each, for the jobs last submitted.
         tokens: Drawn so far, in `branch_passes` passes of a live branch.
     """
 
     def __init__(self, capacity: Capacity, replicas: int) -> None:
         self._capacity = capacity
         self.replicas = [Replica(capacity) for _ in range(replicas)]
-        self.group_shape = capacity.group_shape(1)
+        self._shapes = capacity.decode_shapes(1)
         self.tokens = self.branch_passes = self.prefilled_tokens = self.peak_pages = 0
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """A fork goes where its parent is kept, and any other job to the replica of its host that has least to do."""
-        self.group_shape = self._capacity.group_shape(max((job.branches for job in jobs), default=1))
+        self._shapes = self._capacity.decode_shapes(max((job.branches for job in jobs), default=1))
         work = [0] * len(self.replicas)
         # Short trunks first: they tend to have the most left to generate.
         for job in sorted(jobs, key=lambda job: len(job.trunk)):
@@ -58,6 +57,12 @@ class Scheduler:
         return not any(replica.waiting or replica.running for replica in self.replicas)
 
     @property
+    def shape(self) -> DecodeShape:
+        """The narrowest that holds each replica's running branches."""
+        running = max(len(replica.running) for replica in self.replicas)
+        return next(shape for shape in self._shapes if shape.slots >= running)
+
+    @property
     def refill_threshold(self) -> int:
         """A chunk ends once only so many slots are live, so that waiting branches need not watch idle slots.
 
@@ -69,7 +74,7 @@ class Scheduler:
         return max(running - max(len(self.replicas) * self._capacity.slots // 8, 1), 0)
 
     def fill(self) -> list[Prefill]:
-        rows = [self._pack(replica.fill(self.group_shape[0])) for replica in self.replicas]
+        rows = [self._pack(replica.fill(self._shapes[-1].groups)) for replica in self.replicas]
         self.peak_pages = max(self.peak_pages, *(replica.pool.used for replica in self.replicas))
         prefills = []
         for turn in range(max(map(len, rows))):

@@ -56,7 +56,8 @@ def encode_images(
 
     The hosts of a mesh call this together, each with its own images, and with the most `calls` that any of them needs.
     """
-    buckets, features = _by_bucket(tower, images, max_tokens), {}
+    buckets = _by_bucket(tower, images, max_tokens)
+    features: dict[int, np.ndarray] = {}
     for length, count in sorted((calls or calls_for(tower, images, mesh, max_tokens)).items()):
         rows = _rows_on_host(mesh, length)
         for call in range(count):

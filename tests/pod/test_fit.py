@@ -56,15 +56,15 @@ def test_the_built_in_sizes_are_the_published_ones(size, shared_data):
     assert jax.tree.flatten(known) == jax.tree.flatten(published)
 
 
-def test_the_papers_run_has_18_programs():
+def test_the_papers_run_has_21_programs():
     kinds = collections.Counter(program.kind for program in programs(rig_of("paper", "v6e-16")))
-    assert kinds == {"ViT": 4, "layout": 1, "prefill": 5, "decode": 3, "step": 4, "update": 1}
+    assert kinds == {"ViT": 4, "layout": 1, "prefill": 5, "decode": 6, "step": 4, "update": 1}
 
 
 def test_a_decode_counts_the_weights_the_cache_and_the_state_beside_them():
     """By hand: the 8B has 8,190,735,360 weights in its decoder, and a token has 36 * 2 * 8 * 128 keys and values."""
     rig = rig_of("paper", "v6e-16", {"sampler.pages": 1000})
-    (decode,) = [program for program in programs(rig) if program.name == "decode (RL)"]
+    *_, decode = [program for program in programs(rig) if program.name == "decode (RL)"]
     weights, token = sum(leaf.size for leaf in jax.tree.leaves(rig.policy)), 36 * 2 * 8 * 128 * 2
     assert sum(leaf.size for leaf in jax.tree.leaves(rig.policy.decoder)) == 8_190_735_360
     assert bytes_per_chip(decode.arguments) == pytest.approx((2 * weights + token * 1000 * 256) / 8, 2e-3)

@@ -41,16 +41,16 @@ def test_one_group_by_hand():
     assert step["passes"] == 3
     assert step["cache_read_ratio"] == (512 + 768 + 768) / (300 + 301 + 302)
     assert step["real_share"] == 304 / (16 * 4096)
-    # 128 slots on 8 chips are still bound by reading the layers and the head: 7,568,097,280 weights.
+    # 32 slots on 8 chips are still bound by reading the layers and the head: 7,568,097,280 weights.
     reading = (3 * 2 * 7_568_097_280 + 2048 * 36 * 2 * 8 * 128 * 2) / 8 / (0.8 * 1.64e12)
-    fixed = 36 * 8e-6 + 0.25e-3 + 72 * 8e-6 * (128 / 16) ** 0.5 * 1.5
+    fixed = 36 * 8e-6 + 0.25e-3 + 72 * 8e-6 * (32 / 16) ** 0.5 * 1.5
     assert step["phase_seconds"]["decode"] == pytest.approx(reading + 3 * fixed, 1e-4)
     layers = 7_568_097_280 - 151_936 * 4096
     assert step["phase_seconds"]["update"] == pytest.approx(8 * layers * 4096 / 459e12 + 25 / 90 + 0.011, 1e-2)
 
 
 def test_drafts_take_fewer_passes_and_each_pays_for_all_its_queries():
-    step = modelled("v6e-16", [[Lengths(2, 0, 0, (170,), tied=True)]], {}, timing.draft_rate(3))
+    step = modelled("v6e-16", [[Lengths(2, 0, 0, (170,) * 33, tied=True)]], {}, timing.draft_rate(3))
     assert (step["passes"], step["tokens_per_pass"], step["phase_seconds"]["update"]) == (100, 1.7, 0)
     arithmetic = 2 * 7_568_097_280 * 128 * 4 / 8 / 459e12
     fixed = 36 * 8e-6 + 0.25e-3 + 0.6e-3 + 72 * 8e-6 * (128 / 16) ** 0.5 * 1.5

@@ -81,7 +81,7 @@ def test_a_branchs_tokens_do_not_depend_on_its_batch(world):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"draft_tokens": 0}, {"slots": 1}, {"slots": 11, "draft_tokens": 6}, {"kernel": "pallas"}]
+    "sizes", [{"draft_tokens": 0}, {"slots": 1}, {"slots": 64, "draft_tokens": 6}, {"kernel": "pallas"}]
 )
 def test_drafts_slots_and_the_kernel_change_no_sample(world, sizes):
     expected = sampler(world).sample(ragged(world), WARM)

@@ -49,9 +49,9 @@ class Device:
 
     def decode(self, index):
         capacity, cache, running = self.capacity, self.cache[index], self.scheduler.replicas[index].running
-        table = inputs.page_table(running, capacity, self.scheduler.group_shape)
-        slots, holders = inputs.slots_of(running, capacity, 1), self.holders(index)
-        ids = self.rng.integers(0, 1000, (capacity.chunk, capacity.slots, capacity.queries), np.int32)
+        table = inputs.page_table(running, capacity, self.scheduler.shape)
+        slots, holders = inputs.slots_of(running, capacity, self.scheduler.shape, 1), self.holders(index)
+        ids = self.rng.integers(0, 1000, (capacity.chunk, len(slots.live), capacity.queries), np.int32)
         counts, live = np.zeros(ids.shape[:2], np.int32), slots.live.copy()
         for slot, branch in enumerate(running):
             assert table.members[table.group[slot], table.member[slot]] == slot
@@ -151,3 +151,11 @@ def test_a_chunk_ends_early_only_if_branches_wait():
         scheduler.submit([Job(0, (0,), trunk_of(range(9)), branches, 50)])
         scheduler.fill()
         assert scheduler.refill_threshold == threshold
+
+
+def test_the_last_branches_of_a_call_decode_in_fewer_slots():
+    device, shapes = Device(Capacity(100, 200, slots=64, chunk=4), np.random.default_rng(0)), []
+    decode = device.decode
+    device.decode = lambda index: shapes.append(device.scheduler.shape) or decode(index)
+    device.run([Job(i, (0, 1), trunk_of(range(9)), 4, 5 * i + 1) for i in range(40)])
+    assert list(dict.fromkeys(shapes)) == [(64, 32, 4), (16, 16, 4)]
