@@ -3,43 +3,60 @@
 The names in `__all__` and the `cegrpo` command are the public surface. All else is private and may change.
 """
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from cegrpo.config.loading import load_config
-from cegrpo.data.problem import Problem
-from cegrpo.protocol.trace import Event, ProtocolError, Trace, parse
-from cegrpo.reward.grading import grade
-from cegrpo.reward.score import Score, score
-from cegrpo.tasks import Task
+from cegrpo.credit.interface import Method
+from cegrpo.runtime.errors import UserError
+from cegrpo.tasks.geometry.trace import Trace, parse
+from cegrpo.tasks.grading import grade
+from cegrpo.tasks.scorer import score
+from cegrpo.tasks.tags import Event, ProtocolError
+from cegrpo.tasks.task import Task
+from cegrpo.types import Group, Problem, Prompt, Score
 
 if TYPE_CHECKING:
-    from cegrpo.python.experiment import Experiment
-    from cegrpo.python.results import Response, Tree
+    from cegrpo.api.experiment import Experiment
+    from cegrpo.api.results import Response, Tree
+    from cegrpo.training.losses import Tokens
+    from cegrpo.training.losses import clip as clip_loss
 
 __all__ = [
     "Event",
     "Experiment",
+    "Group",
+    "Method",
     "Problem",
+    "Prompt",
     "ProtocolError",
     "Response",
     "Score",
     "Task",
+    "Tokens",
     "Trace",
     "Tree",
+    "UserError",
+    "clip_loss",
     "grade",
     "load_config",
     "parse",
     "score",
 ]
 # Imported when first asked for: every command and every worker of the sandbox imports this file.
-_LAZY = {"Experiment": "experiment", "Response": "results", "Tree": "results"}
+_LAZY = {
+    "Experiment": "cegrpo.api.experiment:Experiment",
+    "Response": "cegrpo.api.results:Response",
+    "Tree": "cegrpo.api.results:Tree",
+    "Tokens": "cegrpo.training.losses:Tokens",
+    "clip_loss": "cegrpo.training.losses:clip",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'cegrpo' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"cegrpo.python.{_LAZY[name]}"), name)
+    return pkgutil.resolve_name(_LAZY[name])
 
 
 def __dir__() -> list[str]:
@@ -47,7 +64,7 @@ def __dir__() -> list[str]:
 
 
 def _html(shown: Problem | Trace) -> str:
-    from cegrpo.python import results
+    from cegrpo.api import results
 
     return results.html(shown)
 

@@ -16,8 +16,7 @@ import numpy as np
 import psutil
 
 import cegrpo
-from cegrpo import startup
-from cegrpo.pipeline import Run
+from cegrpo.runtime import startup
 from perf import tables
 from perf.timing import timed
 
@@ -56,7 +55,8 @@ def watch(steps: int) -> np.ndarray:
     config.sampler.slots = GROUPS * BRANCHES
     config.rl.update(steps=steps, batch_size=GROUPS, group_size=BRANCHES, learning_rate=1e-5)
     config.reward.function = "__main__:reward"
-    with tempfile.TemporaryDirectory() as folder, Run(config, folder) as run:
+    with tempfile.TemporaryDirectory() as folder:
+        run = cegrpo.Experiment(config, folder)
         run.sft()
         run.harvest()
         _readings.clear()

@@ -8,19 +8,17 @@ import jax
 import numpy as np
 import optax
 
-import flaxvlm
-from cegrpo.rig import Rig
+from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.memory import token_bytes
-from cegrpo.sampling.requests import Completion, Request
 from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.scheduler import Scheduler
-from cegrpo.sampling.tokens import Decoding
+from cegrpo.stages.setup import Setup
 from cegrpo.training import flops
+from cegrpo.training.losses import LossConfig
 from cegrpo.training.packing import pack
-from cegrpo.training.step import Objective
-from cegrpo.trees import Branch, Tree, Trunk
-from flaxvlm.encoding import encode_images
-from flaxvlm.layers import placed
+from cegrpo.types import Branch, Completion, Request, Tree, Trunk
+from flaxvlm.params import abstract_sharded
+from flaxvlm.vision import encode_images
 from perf import world
 from perf.cases import IMAGE_TOKENS, PUBLISHED, SPECIAL, TEMPERATURE, Job
 from perf.timing import Result, measure
@@ -33,7 +31,8 @@ class Bench:
         world.write_model(job)
         if job.stored:
             world.write_decoder(job)
-        self.processor = processor = flaxvlm.load_processor(job.model, IMAGE_TOKENS)
+        self.setup = setup = Setup.here(world.config_of(job))
+        self.processor = processor = setup.processor
         if job.case.model in PUBLISHED:  # As on the other sides, any token may come, and none ends a response.
             processor.tokenizer.stop_ids = ()
             processor.tokenizer.allowed[:] = True
@@ -41,26 +40,27 @@ class Bench:
         self.images = [prompt.patches for prompt in self.prompts if prompt.patches is not None]
         pixels = np.array([image.values for image in self.images])
         np.savez(job.file("prompts.npz"), ids=[prompt.ids for prompt in self.prompts], pixels=pixels)
-        self.rig = rig = Rig.here(world.config_of(job), processor)
         if job.stored:
-            self.tower, self.policy = rig.prompter(processor).tower, rig.load_policy()
+            self.tower, self.policy = setup.load_tower(), setup.load_policy()
             return
         processor.tokenizer.allowed[: len(SPECIAL)] = False
-        self.tower, self.policy = world.drawn_on_device((rig.tower, placed(rig.policy, rig.mesh, rig.dtype)))
+        self.tower, self.policy = world.drawn_on_device(
+            (setup.tower, abstract_sharded(setup.policy, setup.mesh, setup.dtype))
+        )
 
     def trunks(self) -> list[Trunk]:
         """Runs the tower."""
-        features = encode_images(self.tower, self.images, self.rig.tower_mesh, self.rig.dtype, IMAGE_TOKENS)
-        features = features or [np.zeros((0, *self.tower.feature_shape), self.rig.dtype)] * len(self.prompts)
+        features = encode_images(self.tower, self.images, self.setup.tower_mesh, self.setup.dtype, IMAGE_TOKENS)
+        features = features or [np.zeros((0, *self.tower.feature_shape), self.setup.dtype)] * len(self.prompts)
         return [Trunk(p.ids, p.positions, p.image_at, f) for p, f in zip(self.prompts, features, strict=True)]
 
 
 def sample(job: Job) -> Result:
     case, bench = job.case, Bench(job)
-    decoding = Decoding(max(case.lengths), TEMPERATURE)
+    decoding = SamplingParams(max(case.lengths), TEMPERATURE)
 
     def run(lengths: list[int]) -> tuple[list[Completion], Scheduler]:
-        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.rig.capacity, bench.rig.dtype)
+        sampler = Sampler(bench.policy, bench.processor.tokenizer, bench.setup.sampler_config, bench.setup.dtype)
         requests = [Request(trunk, case.branches, (i,), lengths[i]) for i, trunk in enumerate(bench.trunks())]
         return [completion for group in sampler.sample(requests, decoding) for completion in group], sampler.scheduler
 
@@ -70,7 +70,7 @@ def sample(job: Job) -> Result:
         "tokens": [sum(len(c.trunk) for c in completions), sum(len(c.ids) for c in completions)],
         "check": completions[-1].logprobs.tolist(),
         "tokens_per_pass": scheduler.tokens / scheduler.branch_passes,
-        "cached_tokens": scheduler.peak_pages * bench.rig.capacity.page_tokens,
+        "cached_tokens": scheduler.peak_pages * bench.setup.sampler_config.page_tokens,
         "token_bytes": token_bytes(bench.policy.decoder.config, case.dtype, tensor=1),
     }
     if job.repeats and not case.ragged:
@@ -84,7 +84,7 @@ def sample(job: Job) -> Result:
                 "flops": flops.decoding(bench.policy, [(case.prompt + 1, case.new - 1)] * case.responses),
                 "bytes": scheduler.branch_passes
                 / case.responses
-                * flops.decode_bytes(bench.policy, live, bench.rig.dtype),
+                * flops.decode_bytes(bench.policy, live, bench.setup.dtype),
             },
         }
     return result
@@ -96,13 +96,13 @@ def update(job: Job) -> Result:
     ids = rng.integers(len(SPECIAL), len(allowed), (case.groups, case.branches, case.new), np.int32)
     weights = rng.normal(size=(case.groups, case.branches)).astype(np.float32) / ids.size
     np.savez(job.file("responses.npz"), ids=ids, weights=weights)
-    trainer = bench.rig.trainer(allowed)
+    trainer = bench.setup.trainer(allowed)
 
     def trees() -> list[Tree]:
         return [Tree(trunk, tuple(map(Branch, ids[i], weights[i]))) for i, trunk in enumerate(bench.trunks())]
 
     def run() -> tuple[float, float, int]:
-        gradients, totals, *_ = trainer.gradients(bench.policy, list(pack(trees(), trainer.shapes)), Objective())
+        gradients, totals, *_ = trainer.gradients(bench.policy, pack(trees(), trainer.shapes), LossConfig())
         return float(totals.likelihood_loss), float(_norm(gradients)), int(totals.tokens)
 
     result, (loss, norm, tokens) = measure(job, run)

@@ -8,8 +8,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import cegrpo
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.score import Scorer
+from cegrpo import Problem
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer
 from perf.cases import Job
 from perf.timing import Result, measure, timed
 
@@ -98,7 +99,9 @@ def ours(job: Job) -> Result:
     start, sandbox = timed(lambda: Sandbox(WORKERS))
 
     def run() -> list[float]:
-        items = [(response, "5", None) for response in responses(case.groups, case.branches, next(seeds))]
+        items = [
+            (response, Problem("p", None, "", "5")) for response in responses(case.groups, case.branches, next(seeds))
+        ]
         return [score.action_rate * score.correct for score in Scorer(sandbox).score_all(items)]
 
     with sandbox:

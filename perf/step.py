@@ -6,8 +6,8 @@ import statistics
 import time
 from typing import Any
 
+import cegrpo
 import flaxvlm
-from cegrpo.pipeline import Run
 from perf import world
 from perf.cases import IMAGE_TOKENS, Job, half_tied
 from perf.timing import Result, compile_seconds
@@ -39,8 +39,7 @@ def step(job: Job) -> Result:
     config.rl.update(steps=steps, prefix_share=0.0, save_every=steps)
     config.reward.function = "perf.step:reward"
     config.sandbox.require_isolation = False  # No response has any code.
-    with Run(config, workdir) as run:
-        run.rl()
+    cegrpo.Experiment(config, workdir).rl()
 
     rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()][2:]
     if len(_calls) != steps * case.responses or any(row["tied"] != 0.5 or row["updates"] != 1 for row in rows):

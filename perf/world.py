@@ -18,9 +18,9 @@ from PIL import Image
 import flaxvlm
 from cegrpo.config.loading import from_dict
 from cegrpo.playground import BASE_MODEL
-from flaxvlm.layers import is_matrix, map_weights
-from flaxvlm.pretrained import abstract_model
-from flaxvlm.prompt import Processor, Prompt
+from flaxvlm.hf import abstract_model
+from flaxvlm.params import is_matrix, map_weights
+from flaxvlm.processing import Encoded, Processor
 from flaxvlm.qwen3vl.sizes import published_config
 from perf.cases import IMAGE_SIDE, IMAGE_TOKENS, PUBLISHED, SPECIAL, TEMPERATURE, Job
 from perf.questions import PROBLEMS
@@ -159,7 +159,7 @@ def questions(job: Job, processor: Processor, count: int) -> list[tuple[str, Ima
     return made
 
 
-def prompts(job: Job, processor: Processor) -> list[Prompt]:
+def prompts(job: Job, processor: Processor) -> list[Encoded]:
     """One a group, of the case's length exactly. A published model gets real text, and any other random words."""
     case = job.case
     if case.model not in PUBLISHED:

@@ -11,7 +11,7 @@ import tempfile
 import numpy as np
 import orbax.checkpoint as ocp
 
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
 from cegrpo.training.checkpoints import saved_step
 
 
@@ -58,15 +58,15 @@ def pod(hosts, devices):
 def before_rl(smoke, destination):
     shutil.copytree(smoke, destination)
     shutil.rmtree(destination / "checkpoints" / "rl")
-    summary = RunFolder(destination).summary()
+    summary = Workdir(destination).summary()
     del summary["rl"]
-    RunFolder(destination).write_json("finished.json", {"sft": RunFolder(smoke).read_json("finished.json")["sft"]})
-    RunFolder(destination).write_json("summary.json", summary)
+    Workdir(destination).write_json("finished.json", {"sft": Workdir(smoke).read_json("finished.json")["sft"]})
+    Workdir(destination).write_json("summary.json", summary)
     return destination
 
 
 def untimed(path, leaving_out=("validation",)):
-    rows = RunFolder(path).metrics()
+    rows = Workdir(path).metrics()
     return [
         {key: value for key, value in row.items() if not key.startswith(("seconds", "speed", *leaving_out))}
         for row in rows

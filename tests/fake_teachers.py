@@ -5,7 +5,7 @@ import io
 from PIL import Image
 
 import cegrpo
-from cegrpo.protocol.trace import number_lines
+from cegrpo.tasks.geometry.trace import number_lines
 
 
 def pixels(image):

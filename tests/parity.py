@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 
 import flaxvlm
-from flaxvlm import encoding
-from flaxvlm.layers import cast
+from flaxvlm import vision
 from flaxvlm.model import Inputs
+from flaxvlm.params import cast
 from flaxvlm.sharding import make_mesh
 
 torch = pytest.importorskip("torch", reason="the reference model in transformers needs torch")
@@ -93,7 +93,7 @@ class Port:
             inputs.ids[row, :length], inputs.positions[row, :length] = prompt.ids, prompt.positions
             inputs.end[row, :length] = length
             inputs.image_slots[row, prompt.image_at] = np.arange(len(prompt.image_at))
-        for row, features in enumerate(encoding.encode_images(self.model.tower, self.patches(), self.mesh, dtype)):
+        for row, features in enumerate(vision.encode_images(self.model.tower, self.patches(), self.mesh, dtype)):
             inputs.features[row, : len(features)] = features
         return inputs
 

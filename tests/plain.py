@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from cegrpo.trees import Trunk
-from flaxvlm.encoding import encode_images
+from cegrpo.types import Trunk
 from flaxvlm.model import Inputs
 from flaxvlm.sharding import make_mesh
+from flaxvlm.vision import encode_images
 
 LENGTH, IMAGE_TOKENS = 120, 16
 

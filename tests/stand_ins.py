@@ -5,8 +5,8 @@ import functools
 from jaxlib import xla_client
 
 import cegrpo
-from cegrpo.fit.slices import Slice
-from cegrpo.fit.target import Target
+from cegrpo.tools.fit.slices import Slice
+from cegrpo.tools.fit.target import Target
 
 
 @functools.cache
@@ -26,5 +26,5 @@ def config_of(name, changes=None):
     return config
 
 
-def rig_of(name, topology, changes=None):
-    return target_of(topology).rig(config_of(name, changes))
+def setup_of(name, topology, changes=None):
+    return target_of(topology).setup(config_of(name, changes))

@@ -10,8 +10,8 @@ from tokenizers import pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import flaxvlm
-from flaxvlm.layers import map_weights
-from flaxvlm.pretrained import abstract_model
+from flaxvlm.hf import abstract_model
+from flaxvlm.params import map_weights
 
 VOCAB_SIZE = 384
 SPECIAL = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"]

@@ -6,14 +6,10 @@ import json
 import numpy as np
 from PIL import Image
 
-from cegrpo import records
-from cegrpo.credit.groups import Group, Start
-from cegrpo.data.problem import Problem
-from cegrpo.reward.score import Score
-from cegrpo.run_folder import RunFolder
-from cegrpo.sampling.requests import Completion
-from cegrpo.tasks import GEOMETRY
-from cegrpo.trees import NO_TRUNK
+from cegrpo.rollout import dump
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.geometry.reward import GEOMETRY
+from cegrpo.types import NO_TRUNK, Completion, Group, Problem, Prompt, Score
 from examples import TRACE
 
 FORK = TRACE.index("<think>")
@@ -36,7 +32,7 @@ def png(size=(40, 30), colour="navy"):
 def group(prefix, branches, name="p", image=None, known=False, question="Find AO.", **problem):
     """`branches` are texts with their scores. A token's entropy is 0.25 in a `known` prefix, and 0.5 in a branch."""
     ids = tuple(prefix.encode())
-    start = Start(Problem(name, image, question, "5", **problem), ids, (0.25,) * len(ids) * known)
+    start = Prompt(Problem(name, image, question, "5", **problem), ids, (0.25,) * len(ids) * known)
     completions = []
     for text, score in branches:
         own = np.array([*text.encode()], np.int32)
@@ -44,7 +40,7 @@ def group(prefix, branches, name="p", image=None, known=False, question="Find AO
     rewards = np.array([score.total for _, score in branches])
     advantages = np.sign((rewards - rewards.mean()).round(9))
     texts, scores = [prefix + text for text, _ in branches], [score for _, score in branches]
-    return Group(start, completions, texts, scores, rewards.tolist()).credited(advantages)
+    return Group(start, completions, texts, scores, rewards.tolist()).with_advantages(advantages)
 
 
 def fork(**options):
@@ -53,12 +49,12 @@ def fork(**options):
 
 def run(path, steps, spans=GEOMETRY.spans, **config):
     """A finished run, which saved these groups at each of its steps."""
-    folder = RunFolder(path)
+    folder = Workdir(path)
     rl = {"steps": len(steps)} | config.pop("rl", {})
     folder.create({"sandbox": {"require_isolation": False}, "rl": rl} | config)
     rows = []
     for step, groups in enumerate(steps, 1):
-        records.save(folder, step, groups, pieces, spans, len(groups))
+        dump.save(folder, step, groups, pieces, spans, len(groups))
         rows += [
             {"stage": "rl", "step": step, "responses": 4, "reward": 0.1 * step, "reward/correct": 0.5, "tied": 0.5}
             | {

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from ml_collections import ConfigDict
 
 from cegrpo.cli.command import Commands, Output, add_command
-from cegrpo.cli.stages import add_config
+from cegrpo.cli.runs import add_config
 from cegrpo.config.checks import check
-from cegrpo.config.loading import ConfigError, apply_flags, load_config
-from cegrpo.data.problem import Problem, Skipped
+from cegrpo.config.loading import apply_flags, load_config
+from cegrpo.runtime.errors import ConfigError
+from cegrpo.types import Problem, Skipped
 
 
 def add(data: Commands) -> None:
@@ -27,8 +28,8 @@ def _check(args: argparse.Namespace) -> Output:
         over_length = _length_check(config)
     elif args.config_flags:
         raise ConfigError(f"{args.config_flags[0]} is not a flag of this command; --config.KEY=VALUE needs --config")
-    from cegrpo import splits
     from cegrpo.data.benchmarks import BENCHMARKS, for_evaluation, name_of
+    from cegrpo.stages import splits
 
     problems, judge_only, skipped = 0, 0, []
     for row in splits.rows(args.source):
@@ -59,14 +60,14 @@ def _one_line(text: str) -> str:
 def _length_check(config: ConfigDict) -> Callable[[Problem], str | None]:
     """Says why a run with `config` would find a problem too long. It loads the model's processor, and no weights."""
     import flaxvlm
-    from cegrpo import tasks
     from cegrpo.data.images import open_image
-    from cegrpo.generation import model_source
-    from cegrpo.prompter import instruction_of
-    from cegrpo.protocol.prompts import user_text
+    from cegrpo.rollout.encoder import instruction_of
+    from cegrpo.stages.setup import model_source
+    from cegrpo.tasks.geometry.prompt import user_text
+    from cegrpo.tasks.scorer import load_task
 
     processor = flaxvlm.load_processor(model_source(config.model.source), config.model.max_image_tokens)
-    instruction = instruction_of(processor.folder, config.prompt.instruction, tasks.load(config.task).instruction)
+    instruction = instruction_of(processor.folder, config.prompt.instruction, load_task(config.task))
     longest_row, longest_trace = max(config.train.row_lengths), config.data.max_trace_characters
 
     def over_length(problem: Problem) -> str | None:

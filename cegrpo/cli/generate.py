@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from cegrpo.cli.command import Commands, Output, add_command
+from cegrpo.runtime.errors import UserError
 
 _MODEL = "a folder, a hub id, or playground"
 
@@ -26,7 +27,7 @@ def add(commands: Commands) -> None:
 
 def _generate(args: argparse.Namespace) -> Output:
     _require_positive(args, "max_new_tokens")
-    from cegrpo.generation import generate
+    from cegrpo.tools.generate import generate
 
     result = generate(args.model, args.question, args.image, args.plain, args.max_new_tokens)
     return result, result["text"]
@@ -34,7 +35,7 @@ def _generate(args: argparse.Namespace) -> Output:
 
 def _verify(args: argparse.Namespace) -> Output:
     _require_positive(args, "max_new_tokens", "tolerance")
-    from cegrpo.verification import verify
+    from cegrpo.tools.verify import verify
 
     found = verify(args.model, args.image, args.question, args.max_new_tokens, args.tolerance)
     args.status = int(not found["passed"])
@@ -52,4 +53,4 @@ def _verify(args: argparse.Namespace) -> Output:
 def _require_positive(args: argparse.Namespace, *flags: str) -> None:
     for flag in flags:
         if not getattr(args, flag) > 0:
-            raise ValueError(f"--{flag} must be above 0, not {getattr(args, flag)}")
+            raise UserError(f"--{flag} must be above 0, not {getattr(args, flag)}")

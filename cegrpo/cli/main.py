@@ -9,10 +9,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from cegrpo import hosts, startup
 from cegrpo.cli import check, generate, measurements, planning, prepare, stages, study, synthesize
-from cegrpo.lease import Taken
-from cegrpo.reward.sandbox import SandboxError
+from cegrpo.runtime import multihost, startup
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.lock import Locked
 
 # XLA, libtpu and tensorstore tell their errors apart only in their texts.
 _PEER_LOST = re.compile(r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|UNKNOWN: .*Connection (closed|reset)")
@@ -34,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         data, text = args.handler(args)
     except (Exception, KeyboardInterrupt) as error:
         status = _explain(error, args.traceback)
-        hosts.leave(status, str(error) or type(error).__name__)
+        multihost.leave(status, str(error) or type(error).__name__)
         return status
-    if hosts.leads():
+    if multihost.is_main():
         try:
             print(json.dumps(data) if args.json else text, flush=True)
         except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would flush again as it exits.
@@ -48,13 +48,20 @@ def _explain(error: BaseException, with_traceback: bool) -> int:
     """Prints an error, in one line if it is an expected one, and returns the exit status."""
     if "RESOURCE_EXHAUSTED" in str(error):
         error.add_note("Out of device memory: `cegrpo fit` says which setting to change.")
-    expected = (ValueError, OSError, FloatingPointError, SandboxError, hosts.Stopped, KeyboardInterrupt)
-    if with_traceback or not isinstance(error, expected):
+    if with_traceback or not _is_expected(error):
         traceback.print_exception(error)
     else:
         print("cegrpo: " + "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())]), file=sys.stderr)
-    statuses = {hosts.Stopped: hosts.STOPPED, KeyboardInterrupt: 130}
-    return statuses.get(type(error), hosts.RETRY if _may_pass(error) else 1)
+    statuses = {multihost.Stopped: multihost.STOPPED, KeyboardInterrupt: 130}
+    return statuses.get(type(error), multihost.RETRY if _may_pass(error) else 1)
+
+
+def _is_expected(error: BaseException) -> bool:
+    """Anything else is a bug, ours or in the user's own code."""
+    if isinstance(error, UserError | multihost.Stopped | KeyboardInterrupt):
+        return True
+    # The models' package knows nothing of ours. It can have raised only if it is loaded, which takes JAX.
+    return "flaxvlm" in sys.modules and isinstance(error, sys.modules["flaxvlm"].errors.ModelError)
 
 
 def _may_pass(error: BaseException | None) -> bool:
@@ -67,7 +74,7 @@ def _may_pass(error: BaseException | None) -> bool:
         return not_opened["reason"].startswith("Device or resource busy")
     status = getattr(getattr(error, "response", None), "status_code", None)
     lost = bool(_PEER_LOST.match(text)) or _TPU_HALTED in text
-    passing = isinstance(error, hosts.HostLost | Taken | ConnectionError | TimeoutError)
+    passing = isinstance(error, multihost.HostLost | Locked | ConnectionError | TimeoutError)
     busy = status == 429 or status in range(500, 600)
     return passing or busy or lost or _may_pass(error.__cause__ or error.__context__)
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cegrpo.cli.command import Commands, Output, add_command
+from cegrpo.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from cegrpo.data.endpoint import Endpoint
     from cegrpo.evaluation.judges import Ask
     from cegrpo.evaluation.responses import Suite
     from cegrpo.evaluation.store import Store
+    from cegrpo.synthesis.llm_client import Endpoint
 
 ENDPOINT = "MODEL,URL[,KEY_VARIABLE]"
 MOST_LISTED = 10
@@ -43,7 +44,7 @@ def add(commands: Commands) -> None:
 
 def endpoint(text: str) -> "Endpoint":
     """A missing or malformed key is reported now, and not after hours of generation."""
-    from cegrpo.data.endpoint import Endpoint, read_key
+    from cegrpo.synthesis.llm_client import Endpoint, read_key
 
     read_key(parsed := Endpoint.parse(text))
     return parsed
@@ -52,7 +53,7 @@ def endpoint(text: str) -> "Endpoint":
 def panel(flags: Sequence[str]) -> list["Endpoint"]:
     judges = [*map(endpoint, flags)]
     if judges and not len(judges) == len({(judge.model, judge.url) for judge in judges}) == 2:
-        raise ValueError("grading takes two different judges, which must agree: give --judge once for each")
+        raise UserError("grading takes two different judges, which must agree: give --judge once for each")
     return judges
 
 
@@ -62,9 +63,9 @@ def asking(store: "Store", endpoints: Sequence["Endpoint"]) -> Iterator[list["As
     if not endpoints:
         yield []
         return
-    from cegrpo.data.cache import local_folder
-    from cegrpo.data.endpoint import Client
     from cegrpo.evaluation.judges import CONCURRENCY
+    from cegrpo.runtime.files import local_folder
+    from cegrpo.synthesis.llm_client import Client
 
     def ask(client: Client, text: str, images: Sequence[Path | bytes], attempt: int) -> str:
         reply = client.ask(text, images, attempt=attempt)
@@ -76,12 +77,13 @@ def asking(store: "Store", endpoints: Sequence["Endpoint"]) -> Iterator[list["As
 
 
 def graded(store: "Store", judges: Sequence["Endpoint"]) -> Output:
-    from cegrpo.evaluation import pages, summary
+    from cegrpo.evaluation import summary
+    from cegrpo.report import evaluations
 
     with asking(store, judges) as asks:
         report = summary.report(store, asks, [judge.model for judge in judges])
-    store.publish("report", report, pages.evaluation(report))
-    return report, pages.evaluation(report, MOST_LISTED)
+    store.publish("report", report, evaluations.evaluation(report))
+    return report, evaluations.evaluation(report, MOST_LISTED)
 
 
 def playground_split(source: str) -> str:
@@ -90,13 +92,13 @@ def playground_split(source: str) -> str:
 
 
 def read_suite(name: str, source: str, limit: int | None) -> "Suite":
-    from cegrpo import splits
-    from cegrpo.data import benchmarks, mixes, prepared_store, sources
-    from cegrpo.data.problem import DataError
+    from cegrpo.data import mixtures, prepared_store, sources
     from cegrpo.evaluation.responses import Suite
+    from cegrpo.runtime.errors import DataError
+    from cegrpo.stages import splits
 
-    if place := mixes.place_of(source):
-        source = mixes.SCHEME + prepared_store.locate(place)
+    if place := mixtures.place_of(source):
+        source = mixtures.SCHEME + prepared_store.locate(place)
     elif not playground_split(source):
         source = sources.absolute(benchmarks.for_evaluation(source))
     split = splits.read(source, limit)
@@ -118,61 +120,65 @@ def _compare(args: argparse.Namespace) -> Output:
 
     for_runs = any(flag is not None for flag in (args.baseline, args.by, args.html)) or args.tune
     if args.sft is not None and (for_runs or len(args.folders) != 2):
-        raise ValueError("--sft goes with two evaluations' folders, and with no flag for runs")
+        raise UserError("--sft goes with two evaluations' folders, and with no flag for runs")
     if args.sft is not None or (len(args.folders) == 2 and not for_runs and all(map(Store.all_in, args.folders))):
         return _compare_evaluations(args)
     return _compare_runs(args)
 
 
 def _compare_evaluations(args: argparse.Namespace) -> Output:
-    from cegrpo.evaluation import comparison, pages
+    from cegrpo.evaluation import comparison
     from cegrpo.evaluation.store import Store
+    from cegrpo.report import evaluations
 
     first, second = map(Store.find, args.folders)
     report = comparison.compare(first, second)
     if args.sft is None:
-        return report, pages.comparison(report)
-    from cegrpo.studies import benchmarks, tables
+        return report, evaluations.comparison(report)
+    from cegrpo.analysis import event_counts
+    from cegrpo.report import studies
 
-    study = benchmarks.against_events(Store.find(args.sft), first, second)
+    study = event_counts.against_events(Store.find(args.sft), first, second)
     return report | {
         "events": study
-    }, f"{pages.comparison(report)}\n\n{tables.as_markdown(tables.of_benchmarks(study))}"
+    }, f"{evaluations.comparison(report)}\n\n{studies.as_markdown(studies.of_benchmarks(study))}"
 
 
 def _compare_runs(args: argparse.Namespace) -> Output:
     if args.html is not None and not args.html.lower().endswith((".html", ".htm")):  # It may have swallowed a folder.
-        raise ValueError(f"--html takes the name of a file that ends in .html, which {args.html!r} is not")
-    from cegrpo import paths
-    from cegrpo.studies import comparison, tables
+        raise UserError(f"--html takes the name of a file that ends in .html, which {args.html!r} is not")
+    from cegrpo.analysis import compare
+    from cegrpo.report import studies
+    from cegrpo.runtime import files
 
-    report = comparison.compare(args.folders, args.baseline, args.by, args.tune)
-    text = tables.as_markdown(tables.of_runs(report), report["warnings"])
+    report = compare.compare(args.folders, args.baseline, args.by, args.tune)
+    text = studies.as_markdown(studies.of_runs(report), report["warnings"])
     if args.html is None:
         return report, text
     from cegrpo.report import page
 
-    paths.write(file := paths.locate(args.html), page.comparison(report).encode("utf-8", errors="backslashreplace"))
+    files.write(file := files.locate(args.html), page.comparison(report).encode("utf-8", errors="backslashreplace"))
     return report, f"{text}\n\nThe curves are in {file}"
 
 
 def _fidelity(args: argparse.Namespace) -> Output:
     if args.facts and not args.judge:
-        raise ValueError("--facts needs a --judge to score them")
-    from cegrpo.evaluation import fidelity, pages, summary
+        raise UserError("--facts needs a --judge to score them")
+    from cegrpo.evaluation import fidelity, summary
     from cegrpo.evaluation.store import Store
     from cegrpo.playground import facts as playground
-    from cegrpo.reward.sandbox import Sandbox
+    from cegrpo.report import evaluations
+    from cegrpo.tasks.sandbox import Sandbox
 
     store, judges = Store.find(args.folder), [endpoint(args.judge)] if args.judge else []
-    manifest, (benchmarks, unfinished) = store.manifest(), summary.finished(store)
+    manifest, (event_counts, unfinished) = store.manifest(), summary.finished(store)
     if manifest["settings"]["plain"]:
-        raise ValueError(f"{store.path} was made with --plain, so its responses have no perception code")
-    ids = {name: [row.id for row in rows] for name, rows in benchmarks.items()}
+        raise UserError(f"{store.path} was made with --plain, so its responses have no perception code")
+    ids = {name: [row.id for row in rows] for name, rows in event_counts.items()}
     results = {}
     with Sandbox(**manifest["sandbox"]) as sandbox, asking(store, judges) as asks:
         facts = _facts(store, ids, args.facts, asks[0]) if asks else {}
-        for name, rows in benchmarks.items():
+        for name, rows in event_counts.items():
             recall: fidelity.Recall | None = None
             known, scored_by = None, None
             if asks:
@@ -182,16 +188,16 @@ def _fidelity(args: argparse.Namespace) -> Output:
             redrawn = fidelity.redraw(rows, manifest["settings"]["samples"], sandbox.draw_all, recall)
             results[name] = {"scored_by": scored_by} | fidelity.summarize(redrawn, known)
     report = {"folder": store.path, "benchmarks": results, "unfinished": unfinished}
-    store.publish("fidelity", report, pages.fidelity(report))
-    return report, pages.fidelity(report, MOST_LISTED)
+    store.publish("fidelity", report, evaluations.fidelity(report))
+    return report, evaluations.fidelity(report, MOST_LISTED)
 
 
 def _facts(store: "Store", ids: dict[str, list[str]], file: Path | None, ask: "Ask") -> dict[str, dict[str, Any]]:
     """By benchmark and id, the facts of each diagram that has any."""
-    from cegrpo.evaluation import fidelity, inputs, responses
+    from cegrpo.evaluation import fidelity, input_ablation, responses
 
     if file:
-        texts = inputs.read_texts(file.expanduser(), ids)
+        texts = input_ablation.read_texts(file.expanduser(), ids)
     else:
         manifest = store.manifest()
         suites = [
@@ -199,8 +205,8 @@ def _facts(store: "Store", ids: dict[str, list[str]], file: Path | None, ask: "A
         ]
         for suite in suites:
             if responses.digest(suite) != manifest["benchmarks"][suite.name]["digest"]:
-                raise ValueError(f"{suite.source} has changed since it was evaluated: restore it, or pass --facts")
-        texts = inputs.kept(store, "facts.json", suites, functools.partial(fidelity.list_facts, ask))
+                raise UserError(f"{suite.source} has changed since it was evaluated: restore it, or pass --facts")
+        texts = input_ablation.kept(store, "facts.json", suites, functools.partial(fidelity.list_facts, ask))
     return {
         name: {id: facts for id, text in own.items() if (facts := fidelity.facts_in(text))}
         for name, own in texts.items()

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 
-from cegrpo import hosts, paths
 from cegrpo.cli.command import Commands, Output, add_command
-from cegrpo.cli.stages import add_config, given_config, on_all_hosts
+from cegrpo.cli.runs import add_config, given_config, on_all_hosts
 from cegrpo.config.variants import load_variants
-from cegrpo.fit.slices import Slice, has_compiler
+from cegrpo.runtime import files, multihost
+from cegrpo.runtime.errors import UserError
+from cegrpo.tools.fit.slices import Slice, has_compiler
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,10 @@ def add(commands: Commands) -> None:
 def _fit(args: argparse.Namespace) -> Output:
     chosen = Slice.named(args.topology)
     if args.typical_prompt < 2 or args.typical_response < 1:
-        raise ValueError("--typical_prompt must be 2 or more, and --typical_response 1 or more")
+        raise UserError("--typical_prompt must be 2 or more, and --typical_response 1 or more")
     devices = chosen.devices()  # Before the config, whose code may import JAX.
     config = given_config(args, with_data=False)
-    from cegrpo.fit import assess, describe, target, timing, workload
+    from cegrpo.tools.fit import assess, describe, target, timing, workload
 
     typical = workload.Typical(
         min(args.typical_prompt, config.prompt.max_tokens), min(args.typical_response, config.response.max_tokens)
@@ -59,7 +60,7 @@ def _fit(args: argparse.Namespace) -> Output:
 def _selftest(args: argparse.Namespace) -> Output:
     config = given_config(args, with_data=False)
     with on_all_hosts(config):
-        from cegrpo import selftest
+        from cegrpo.tools import selftest
 
         checks = []
         for check in selftest.checks(config, args.workdir):
@@ -73,26 +74,28 @@ def _selftest(args: argparse.Namespace) -> Output:
 
 def _sweep(args: argparse.Namespace) -> Output:
     variants = load_variants(args.config, given_config(args, with_data=False), args.config_flags)
-    names, root = list(variants), paths.locate(args.workdir)
+    names, root = list(variants), files.locate(args.workdir)
     if args.index is not None and not 0 <= args.index < len(names):
-        raise ValueError(f"--index must be from 0 to {len(names) - 1}, not {args.index}")
-    from cegrpo import sweep
+        raise UserError(f"--index must be from 0 to {len(names) - 1}, not {args.index}")
+    from cegrpo.tools import sweep
 
     if args.index is not None and not args.list:
         name = names[args.index]
         with on_all_hosts(variants[name]):
-            sweep.run_variant(variants[name], root / name)
+            from cegrpo.report import results
+
+            sweep.run_variant(variants[name], root / name, results.write)
         states = {name: "finished"}
     else:
         states = {name: "finished" if sweep.finished(variants[name], root / name) else "to do" for name in names}
         for name in (name for name in names if states[name] == "to do" and not args.list):
             log.info("Variant %d of %d: %s", names.index(name), len(names), name)
             status = _in_new_process(args, names.index(name))
-            states[name] = {0: "finished", hosts.RETRY: "busy or interrupted"}.get(
+            states[name] = {0: "finished", multihost.RETRY: "busy or interrupted"}.get(
                 status, f"failed with status {status}"
             )
-            if status and args.status != hosts.RETRY:
-                args.status = hosts.RETRY if status == hosts.RETRY or status < 0 else 1  # Below 0 is a signal.
+            if status and args.status != multihost.RETRY:
+                args.status = multihost.RETRY if status == multihost.RETRY or status < 0 else 1  # Below 0 is a signal.
     rows = [{"index": names.index(name), "folder": str(root / name), "state": state} for name, state in states.items()]
     return {"runs": rows}, "\n".join("{index:>3}  {folder}  {state}".format(**row) for row in rows)
 
@@ -101,14 +104,14 @@ def _in_new_process(args: argparse.Namespace, index: int) -> int:
     """So that the sweep outlives whatever ends a run, and the chips are free for the next. Passes SIGTERM on."""
     flags = [f"--config={args.config}", f"--workdir={args.workdir}", f"--index={index}", *args.config_flags]
     command = [sys.executable, "-P", "-m", "cegrpo", "sweep", *flags, *["--traceback"] * args.traceback]
-    with hosts.stoppable(), subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with multihost.stoppable(), subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
                 time.sleep(0.2)
-                hosts.stop_if_asked()
-        except hosts.Stopped:
+                multihost.stop_if_asked()
+        except multihost.Stopped:
             process.terminate()
             raise
-    if process.returncode == hosts.STOPPED:
-        raise hosts.Stopped
+    if process.returncode == multihost.STOPPED:
+        raise multihost.Stopped
     return process.returncode

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cegrpo.cli.command import Commands, Output, add_command
-from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 if TYPE_CHECKING:
-    from cegrpo.data.overlap import Index
+    from cegrpo.data.decontaminate import Index
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ def add(data: Commands) -> None:
 
 def _prepare(args: argparse.Namespace) -> Output:
     from cegrpo.data import prepared_writer
-    from cegrpo.reward.sandbox import Sandbox
-    from cegrpo.reward.score import Scorer
+    from cegrpo.tasks.sandbox import Sandbox
+    from cegrpo.tasks.scorer import Scorer
 
     prepared_writer.check_name(args.name)
     if not args.out:
@@ -58,7 +59,7 @@ def _prepare(args: argparse.Namespace) -> Output:
             rows,
             args.name,
             args.out,
-            trace_filter=None if args.unfiltered else lambda items: scorer().rejections(items),
+            trace_filter=None if args.unfiltered else lambda problems: scorer().trace_faults(problems),
             against=index,
             origin={"source": args.source, "against": args.against or []},
         )
@@ -93,7 +94,7 @@ def _rows(source: str) -> Iterator[Problem | Skipped]:
     """Reads the first row at once, so that a mistyped source fails before anything slow."""
     from tqdm.auto import tqdm
 
-    from cegrpo import splits
+    from cegrpo.stages import splits
 
     rows = splits.rows(source)
     first = list(itertools.islice(rows, 1))
@@ -102,7 +103,7 @@ def _rows(source: str) -> Iterator[Problem | Skipped]:
 
 def _warmed_up(source: str, theorems: str) -> Iterator[Problem | Skipped]:
     """A problem whose annotation gives no trace stays, without one."""
-    from cegrpo.data.warmup import geometry3k_traces
+    from cegrpo.synthesis.geometry3k.traces import geometry3k_traces
 
     rows = list(_rows(source))  # Geometry3K is small, and its images are files.
     problems = [row for row in rows if isinstance(row, Problem)]
@@ -116,7 +117,7 @@ def _warmed_up(source: str, theorems: str) -> Iterator[Problem | Skipped]:
 def _index(sources: Sequence[str]) -> tuple["Index", dict[str, int]]:
     """The evaluation problems, and for each source that has some, how many rows could not be read."""
     from cegrpo.data.benchmarks import for_evaluation
-    from cegrpo.data.overlap import Index
+    from cegrpo.data.decontaminate import Index
 
     streams = {source: _rows(for_evaluation(source)) for source in sources}
     unread: dict[str, int] = {}

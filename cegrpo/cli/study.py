@@ -4,10 +4,13 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from cegrpo.cli.command import Commands, Output, add_command
-from cegrpo.cli.stages import add_config, given_config, on_all_hosts
+from cegrpo.cli.runs import add_config, given_config, working
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
 
 if TYPE_CHECKING:
-    from cegrpo.pipeline import Run
+    from cegrpo.rollout.rollout import Environment
+    from cegrpo.stages.setup import Setup
 
 
 def add(commands: Commands) -> None:
@@ -21,41 +24,43 @@ def add(commands: Commands) -> None:
 
 def _study(args: argparse.Namespace) -> Output:
     if args.problems < 1:
-        raise ValueError(f"--problems must be 1 or more, not {args.problems}")
-    config = given_config(args)
-    with on_all_hosts(config):
-        from cegrpo.pipeline import Run
-        from cegrpo.studies import tables
+        raise UserError(f"--problems must be 1 or more, not {args.problems}")
+    with working(given_config(args), args.workdir) as (setup, workdir, env):
+        from cegrpo.report import studies
 
-        with Run(config, args.workdir) as run:
-            study = _selectors(run, args.stage, args.problems)
-            text = tables.as_markdown([*tables.of_selectors(study)])
-            name = f"studies/{args.name}-{study['stage']}"
-            run.folder.write_json(f"{name}.json", study)
-            run.folder.write_text(f"{name}.md", text + "\n")
+        study = _selectors(setup, workdir, env, args.stage, args.problems)
+        text = studies.as_markdown([*studies.of_selectors(study)])
+        name = f"studies/{args.name}-{study['stage']}"
+        workdir.write_json(f"{name}.json", study)
+        workdir.write_text(f"{name}.md", text + "\n")
     return study, text
 
 
-def _selectors(run: "Run", stage: str | None, count: int) -> dict[str, Any]:
+def _selectors(setup: "Setup", workdir: Workdir, env: "Environment", stage: str | None, count: int) -> dict[str, Any]:
     import numpy as np
 
+    from cegrpo.analysis import selectors
     from cegrpo.playground.oracle import first_fault
-    from cegrpo.studies import forks
-    from cegrpo.training.harvest import harvest_decoding, rollout_seed, selection
+    from cegrpo.rollout.rollout import sample_all, usable
+    from cegrpo.stages import opening, pipeline, settings
+    from cegrpo.tasks.geometry.reward import GEOMETRY
 
-    config, model, pool = run.config, run.responder(stage), run.problems("rl")
-    rollouts, decoding, branches = model.rollouts, harvest_decoding(config), config.rl.group_size
-    seed = rollout_seed(config)
+    config, weights = setup.config, opening.load_weights(setup, workdir, stage)
+    pool, env = pipeline.prepare(setup, workdir, env, ["rl"])["rl"].problems, opening.with_drafts(env, workdir)
+    params, branches, seed = settings.harvest_params(config), config.rl.group_size, settings.rollout_seed(config)
     problems = [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
-    traces = forks.resample(
+    traces = selectors.resample(
         # The harvest's seeds go on with 0 and RL's with its steps, which never come to 2**31.
-        lambda starts, each, part: rollouts.survey(model.policy, starts, each, decoding, (seed, 2**31 + part)),
-        lambda ids: rollouts.task.spans(rollouts.tokenizer.pieces(ids)),
+        lambda prompts, each, part: usable(
+            sample_all(env, weights.policy, prompts, each, params, (seed, 2**31 + part))
+        ),
+        env.events,
         problems,
         branches,
-        selection(config, rollouts.task.kinds),
+        settings.selection_of(config, env.task),
         seed,
     )
-    known = (config.data.rl or config.data.sft).startswith("playground:") and not (config.task or config.data.prepared)
-    settings = {"stage": model.stage, "step": model.step, "problems": len(problems), "branches": branches}
-    return {"format": forks.FORMAT, **settings, **forks.summarize(traces, first_fault if known else None)}
+    on_playground = (config.data.rl or config.data.sft).startswith("playground:") and not config.data.prepared
+    known = on_playground and env.task is GEOMETRY
+    described = {"stage": weights.stage, "step": weights.step, "problems": len(problems), "branches": branches}
+    return {"format": selectors.FORMAT, **described, **selectors.summarize(traces, first_fault if known else None)}

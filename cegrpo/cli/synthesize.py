@@ -31,12 +31,12 @@ def _count(text: str) -> int:
 
 
 def _synthesize(args: argparse.Namespace) -> Output:
-    from cegrpo import splits
-    from cegrpo.data import mixes, prepared_store, sources
-    from cegrpo.data.problem import DataError
-    from cegrpo.data.synthesis import Settings, synthesize
-    from cegrpo.reward.sandbox import Sandbox
-    from cegrpo.reward.score import Scorer
+    from cegrpo.data import mixtures, prepared_store, sources
+    from cegrpo.runtime.errors import DataError
+    from cegrpo.stages import splits
+    from cegrpo.synthesis.synthesize import Settings, synthesize
+    from cegrpo.tasks.sandbox import Sandbox
+    from cegrpo.tasks.scorer import Scorer
 
     vision, solver = endpoint(args.vision), endpoint(args.solver)
     settings = Settings(vision, solver, args.attempts, not args.hide_answer, args.max_tokens, args.concurrency)
@@ -46,8 +46,8 @@ def _synthesize(args: argparse.Namespace) -> Output:
     found = splits.read(args.source, args.limit).problems if playground else splits.rows(args.source)
     rest = itertools.islice(found, args.limit)
     rows = itertools.chain(list(itertools.islice(rest, 1)), rest)  # A mistyped source fails before it claims `out`.
-    place = mixes.place_of(args.source)
-    source = mixes.SCHEME + prepared_store.absolute(place) if place else sources.absolute(args.source)
+    place = mixtures.place_of(args.source)
+    source = mixtures.SCHEME + prepared_store.absolute(place) if place else sources.absolute(args.source)
     with Sandbox(workers=1, require_isolation=not args.no_isolation) as sandbox:
         report = synthesize(source, rows, out, settings, Scorer(sandbox))
     text = _summary(report, out)

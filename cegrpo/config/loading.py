@@ -1,8 +1,6 @@
 """Finds a config by name or path, and applies flags to it."""
 
 import difflib
-import functools
-import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +8,9 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from cegrpo.config.defaults import defaults
-
-
-class ConfigError(ValueError):
-    """A config that cannot be run."""
+from cegrpo.config.keys import KEYS, defaults
+from cegrpo.runtime import seams
+from cegrpo.runtime.errors import ConfigError
 
 
 def presets() -> dict[str, Path]:
@@ -38,11 +34,12 @@ def call_in_file(name: str, function: str) -> Any:
     file = presets().get(name) or Path(f"{place}.py" if has_argument else name).expanduser()
     if file.suffix != ".py" or not file.is_file():
         raise ConfigError(f"{name!r} is neither a Python file nor one of the presets: {', '.join(presets())}")
-    try:
-        given = runpy.run_path(str(file))[function](*[argument] * bool(has_argument and function == "get_config"))
-        return list(given) if isinstance(given, Iterator) else given
-    except Exception as error:  # The user's code may raise anything.
-        raise ConfigError(f"{file} must define {function}(), which failed: {type(error).__name__}: {error}") from error
+    found = getattr(seams.import_file(file), function, None)
+    arguments = [argument] if has_argument and function == "get_config" else []
+    if not seams.takes(found, *arguments):
+        raise ConfigError(f"{file} must define {function}({'text' if arguments else ''})")
+    given = found(*arguments)
+    return list(given) if isinstance(given, Iterator) else given
 
 
 def from_dict(given: Mapping[str, Any] | ConfigDict) -> ConfigDict:
@@ -80,7 +77,10 @@ def apply_flags(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
 
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """A copy in which each path that exists is absolute, so that a run resumes from any directory."""
-    from cegrpo.data import mixes, sources  # They bring NumPy, which `import cegrpo` does without.
+    from cegrpo.data import (
+        mixtures,
+        sources,  # They bring Pillow and the readers, which few imports need.
+    )
 
     def absolute(text: str) -> str:
         path = Path(text).expanduser()
@@ -92,11 +92,10 @@ def with_absolute_paths(config: ConfigDict) -> ConfigDict:
         config.data[key] = absolute(config.data[key])
     for key in ("sft", "rl", "validation", "test"):
         config.data[key] = config.data[key] and sources.absolute(config.data[key])
-    mixes.pin(config.data)
-    for section, key in ((config, "task"), (config.reward, "function")):
-        file, is_file, name = section[key].partition(".py:")
-        if is_file:
-            section[key] = f"{absolute(file + '.py')}:{name}"
+    mixtures.pin(config.data)
+    for key, value in flatten(config).items():
+        if KEYS[key].bound.names_code:
+            config.update_from_flattened_dict({key: seams.absolute(value)})
     return config
 
 
@@ -109,13 +108,7 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
     return flat
 
 
-@functools.cache
-def _known_keys() -> tuple[str, ...]:
-    return tuple(flatten(defaults()))
-
-
 def _check_key(key: str) -> None:
-    known = _known_keys()
-    if key not in known:
-        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, 1))
+    if key not in KEYS:
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, KEYS, 1))
         raise ConfigError(f"There is no config key {key}.{hint}")

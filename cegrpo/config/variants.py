@@ -9,7 +9,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cegrpo.config.checks import check
-from cegrpo.config.loading import ConfigError, call_in_file, flatten, from_dict
+from cegrpo.config.loading import call_in_file, flatten, from_dict
+from cegrpo.runtime.errors import ConfigError
 
 
 def load_variants(name: str, base: ConfigDict, flags: Sequence[str] = ()) -> dict[str, ConfigDict]:

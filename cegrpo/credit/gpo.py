@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from cegrpo.credit import grpo, values
-from cegrpo.credit.groups import Explorer, Group, Settings, Start
+from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.types import Group, Prompt
 
 
-def credit(explore: Explorer, starts: Sequence[Start], settings: Settings) -> list[Group]:
-    drafts = explore(starts, 1, keep=True)
+def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+    drafts = rollout(prompts, 1, keep=True)
     critical = [
         draft.fork(0, steps.starts[np.abs(steps.changes).argmax()])
-        for draft, (steps,) in zip(drafts, values.steps(explore, drafts, settings), strict=True)
+        for draft, (steps,) in zip(drafts, values.steps(rollout, drafts, settings), strict=True)
     ]
-    return grpo.credit(explore, critical, settings)
+    return grpo.credit(rollout, critical, settings)

@@ -8,40 +8,44 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cegrpo.credit import grpo
-from cegrpo.credit.groups import Explorer, Group, Settings, Start
+from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.types import Group, Prompt
 
 
-def credit(explore: Explorer, starts: Sequence[Start], settings: Settings) -> list[Group]:
-    thoughts = explore(starts, settings.group_size, keep=True)
+def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+    thoughts = rollout(prompts, settings.group_size, keep=True)
     # A response's own answer is left out: it is known to be valid, and so is no fair sample.
-    ends = [
-        group.fork(branch, events[-1].end)
-        for group in thoughts
-        for branch, completion in enumerate(group.completions)
-        if (events := explore.events(completion)) and events[-1].end < len(completion.ids)
-    ]
-    answers = explore(ends, settings.fork_samples)
-    return [
-        credited
-        for group in thoughts
-        for credited in _family(group, [a for a in answers if a.start.place[:-2] == group.start.place], settings)
-    ]
+    ends = []
+    for group in thoughts:
+        for branch, completion in enumerate(group.completions):
+            events = rollout.events(completion)
+            if events and events[-1].end < len(completion.ids):
+                ends.append(group.fork(branch, events[-1].end))
+    answers = rollout(ends, settings.fork_samples)
+
+    credited = []
+    for group in thoughts:
+        own = [answer for answer in answers if answer.prompt.path[:-2] == group.prompt.path]
+        credited += [_credit_thoughts(group, own, settings), *_credit_answers(own, settings)]
+    return credited
 
 
-def _family(thoughts: Group, answers: Sequence[Group], settings: Settings) -> list[Group]:
-    """Compares a prompt's thoughts by their answers' mean, and all its answers with each other."""
-
-    def compare(rewards: Sequence[float]) -> np.ndarray:
-        return grpo.advantages(rewards, settings.tie_tolerance, settings.divide_by_std)
-
+def _credit_thoughts(thoughts: Group, answers: Sequence[Group], settings: MethodSettings) -> Group:
+    """Compares a prompt's thoughts by their answers' mean."""
     values, lengths = list(thoughts.rewards), [len(completion.ids) for completion in thoughts.completions]
     for group in answers:
-        branch, end = group.start.place[-2:]
+        branch, end = group.prompt.path[-2:]
         values[branch], lengths[branch] = float(np.mean(group.rewards)), end
-    family = [dataclasses.replace(thoughts, credit=list(map(np.full, lengths, compare(values))))]
-    if answers:
-        advantages = compare([reward for group in answers for reward in group.rewards]).reshape(len(answers), -1)
-        # Together, the answers weigh as much as the thoughts.
-        family += [dataclasses.replace(g, share=1 / len(answers)) for g in map(Group.credited, answers, advantages)]
-    return family
+    advantages = zip(lengths, settings.advantages(values), strict=True)
+    return dataclasses.replace(thoughts, token_advantages=[np.full(length, value) for length, value in advantages])
+
+
+def _credit_answers(answers: Sequence[Group], settings: MethodSettings) -> list[Group]:
+    """Compares all of a prompt's answers with each other. Together they weigh as much as its thoughts."""
+    if not answers:
+        return []
+    advantages = settings.advantages([reward for group in answers for reward in group.rewards])
+    return [
+        dataclasses.replace(group.with_advantages(own), weight=1 / len(answers))
+        for group, own in zip(answers, advantages.reshape(len(answers), -1), strict=True)
+    ]

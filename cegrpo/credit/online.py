@@ -3,30 +3,30 @@
 import itertools
 from collections.abc import Sequence
 
-from cegrpo.credit import grpo, prefixes
-from cegrpo.credit.groups import Explorer, Group, Settings, Start
+from cegrpo.credit import prefixes
+from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.types import Group, Prompt
 
 
-def credit(explore: Explorer, starts: Sequence[Start], settings: Settings) -> list[Group]:
-    groups = explore(starts, settings.group_size, keep=True)
+def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+    groups = rollout(prompts, settings.group_size, keep=True)
     wanted = round(len(groups) * settings.forks_per_prompt)
-    groups += explore(_forks(explore, groups, settings)[:wanted], settings.group_size)
-    return [grpo.compared(group, settings) for group in groups]
+    groups += rollout(_forks(rollout, groups, settings)[:wanted], settings.group_size)
+    return [group.with_advantages(settings.advantages(group.rewards)) for group in groups]
 
 
-def _forks(explore: Explorer, groups: Sequence[Group], settings: Settings) -> list[Start]:
+def _forks(rollout: Rollout, groups: Sequence[Group], settings: MethodSettings) -> list[Prompt]:
     """The distinct prefixes, cut as in a harvest. Each prompt has a turn, in random order, before any has another."""
-    order = explore.rng.permutation(len(groups))
-    responses = {
-        (index, branch): prefixes.Response(groups[index].start.problem.id, c.ids, c.entropies, events)
-        for branch in range(settings.group_size)
-        for index in order
-        if not (c := groups[index].completions[branch]).truncated and (events := prefixes.forkable(explore.events(c)))
-    }
-    cuts = prefixes.cut(list(responses.values()), settings.selector, settings.selection, explore.rng)
-    by_prompt: dict[int, dict[tuple[int, ...], Start]] = {index: {} for index in order}
-    for (index, branch), prefix in zip(responses, cuts, strict=True):
+    order, candidates = rollout.rng.permutation(len(groups)), {}
+    for branch, index in itertools.product(range(settings.group_size), order):
+        completion = groups[index].completions[branch]
+        if candidate := prefixes.candidate(groups[index].prompt.problem, completion, rollout.events(completion)):
+            candidates[index, branch] = candidate
+
+    cuts = prefixes.cut(list(candidates.values()), settings.selection, rollout.rng)
+    by_prompt: dict[int, dict[tuple[int, ...], Prompt]] = {index: {} for index in order}
+    for (index, branch), prefix in zip(candidates, cuts, strict=True):
         if len(prefix.ids) <= settings.longest_prefix:
             by_prompt[index].setdefault(prefix.ids, groups[index].fork(branch, len(prefix.ids)))
-    turns = itertools.zip_longest(*(own.values() for own in by_prompt.values()))
+    turns = itertools.zip_longest(*(forks.values() for forks in by_prompt.values()))
     return [fork for turn in turns for fork in turn if fork]

@@ -2,17 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+
+from cegrpo.runtime.errors import UserError
 
 Scores = Float[np.ndarray, " events"]
 Kinds = Sequence[str]
 
 
+# From a valid response's kinds of event and their scores to the indices of its candidates. Training forks at the first.
+Selector = Callable[[Kinds, Scores, np.random.Generator, "Selection"], Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The numbers of the paper's selector.
+    """A selector, by default the paper's, and its settings.
 
     Attributes:
         margin: By how much a later think's score must beat the first think's.
@@ -23,6 +30,15 @@ class Selection:
     margin: float = 1.0
     explore: float = 0.15
     kinds: tuple[str, ...] = ("think", "reference")
+    selector: Selector | None = None
+
+    def choose(self, kinds: Kinds, scores: Scores, rng: np.random.Generator) -> int:
+        """The event to fork at. A selector may give just that one, and not a list."""
+        given = (self.selector or paper)(kinds, scores, rng, self)
+        candidates = np.ravel(given)
+        if not len(candidates) or candidates.dtype.kind not in "iu" or not -len(kinds) <= candidates[0] < len(kinds):
+            raise UserError(f"harvest.selector gave {given!r} for the events {[*kinds]}, and not the index of one")
+        return int(candidates[0])
 
 
 def z_scores(kinds: Sequence[Kinds], entropies: Sequence[Sequence[float]]) -> list[Scores]:
@@ -62,7 +78,4 @@ def structure(kinds: Kinds, scores: Scores, rng: np.random.Generator, selection:
     return [kinds.index(kind) for kind in selection.kinds[:2] if kind in kinds] or [0]
 
 
-# Each gives up to two candidates among a valid response's events. Training uses the first.
-SELECTORS: dict[str, Callable[[Kinds, Scores, np.random.Generator, Selection], list[int]]] = {
-    selector.__name__: selector for selector in (paper, random, entropy, structure)
-}
+SELECTORS: dict[str, Selector] = {"paper": paper, "random": random, "entropy": entropy, "structure": structure}

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from cegrpo.credit import values
-from cegrpo.credit.groups import Explorer, Group, Settings, Start
+from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.types import Group, Prompt
 
 
-def credit(explore: Explorer, starts: Sequence[Start], settings: Settings) -> list[Group]:
-    groups = explore(starts, settings.group_size, keep=True)
-    return list(map(_by_token, groups, values.steps(explore, groups, settings)))
+def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+    groups = rollout(prompts, settings.group_size, keep=True)
+    return list(map(_by_token, groups, values.steps(rollout, groups, settings)))
 
 
 def _by_token(group: Group, branches: Sequence[values.Steps]) -> Group:
-    credit = [
+    advantages = [
         np.repeat(steps.changes, np.diff([*steps.starts, len(completion.ids)]))
         for completion, steps in zip(group.completions, branches, strict=True)
     ]
-    return dataclasses.replace(group, credit=credit)
+    return dataclasses.replace(group, token_advantages=advantages)

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
-from cegrpo.data import problem_file, published, tables
-from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.data import problem_file, published, readers
 from cegrpo.data.rows import Row, convert, parquet_patterns
 from cegrpo.data.stores import Store, first_match
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,5 +100,5 @@ def rows(name: str, store: Store, split: str | None) -> Iterator[Problem | Skipp
         return problem_file.problem(row, {}) if problem_file.is_easyr1(row.record) else native_problem(row)
 
     # Where each problem has a file of its own, a bad file is only a bad row.
-    entries = tables.whole_file if files[0].suffix == ".json" and files[0].stem.isdigit() else tables.entries
+    entries = readers.whole_file if files[0].suffix == ".json" and files[0].stem.isdigit() else readers.entries
     return convert(store, files, lambda record: record.get(dataset.id), problem, entries)

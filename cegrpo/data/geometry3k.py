@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.data.records import make_problem, read_record
+from cegrpo.data.schema import make_problem, read_record
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 SPLITS = ("train", "val", "test")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from cegrpo.data.problem import DataError
+from cegrpo.runtime.errors import DataError
 
 MAX_PIXELS = 64_000_000
 MAX_IMAGE_BYTES = 1 << 28  # Of one image in an archive, which is unpacked into memory.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from cegrpo.data.problem import DataError
+from cegrpo.runtime.errors import DataError
 
 HUB = "hf://"
 FIELDS = ("id", "image", "question", "answer", "choices", "trace", "solution")

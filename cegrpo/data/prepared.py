@@ -11,7 +11,8 @@ from typing import Any, overload
 import numpy as np
 
 from cegrpo.data import prepared_store
-from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 SPLIT, INDEX_FILE, SKIPPED_FILE = "train", "index.bin", "skipped.jsonl"
 # For each row: its place, fingerprints of its id and of its question and image, and its trace's length.

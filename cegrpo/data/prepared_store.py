@@ -12,9 +12,9 @@ from typing import Any
 
 import filelock
 
-from cegrpo import paths
-from cegrpo.data.cache import local_folder
-from cegrpo.data.problem import DataError
+from cegrpo.runtime import files
+from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.files import local_folder
 
 FORMAT = 1
 MANIFEST = "cegrpo.json"
@@ -28,14 +28,14 @@ def absolute(place: str) -> str:
     """A local path made absolute, or a gs:// address as it is."""
     if re.match(r"\w+://", place) and not _is_remote(place):
         raise DataError(f"{place} must be a local folder or begin with gs://")
-    return os.fspath(paths.locate(place) if _is_remote(place) else Path(place).expanduser().resolve())
+    return os.fspath(files.locate(place) if _is_remote(place) else Path(place).expanduser().resolve())
 
 
 def versions(data_set: str) -> list[str]:
     """The whole versions in FOLDER/NAME, the newest last."""
-    folder = paths.locate(data_set)
-    names = [name for name in paths.names(folder) if re.fullmatch(VERSION, name)]
-    whole = [name for name in names if _MARKER in paths.names(folder / name)]
+    folder = files.locate(data_set)
+    names = [name for name in files.names(folder) if re.fullmatch(VERSION, name)]
+    whole = [name for name in names if _MARKER in files.names(folder / name)]
     return sorted(whole, key=lambda name: tuple(map(int, name.split("."))))
 
 
@@ -52,7 +52,7 @@ def locate(place: str) -> str:
 
 def manifest(version: str) -> dict[str, Any]:
     """What `cegrpo data prepare` recorded in a version's folder."""
-    if (text := paths.read(paths.locate(version) / MANIFEST)) is None:
+    if (text := files.read(files.locate(version) / MANIFEST)) is None:
         raise DataError(f"{version} has no {MANIFEST}, so `cegrpo data prepare` did not make it")
     try:
         found = json.loads(text)
@@ -72,7 +72,7 @@ def fetch(version: str, record: dict[str, Any]) -> Path:
             if not folder.exists():  # Another process may have fetched it meanwhile.
                 log.info("Copying %s (%.0f MB) to %s", version, sum(record["files"].values()) / 1e6, folder)
                 for name in record["files"]:
-                    with paths.blob(paths.locate(version) / name) as stored:
+                    with files.blob(files.locate(version) / name) as stored:
                         stored.download_to_filename(str(scratch / Path(name).name))
                 _check_sizes(scratch, record, version)
                 scratch.rename(folder)
@@ -92,7 +92,7 @@ def publish(staged: Path, version: str) -> None:
         staged.rename(version)
         return
     for file in sorted(staged.iterdir(), key=lambda file: file.name == _MARKER):
-        with paths.blob(paths.locate(version) / file.name) as stored:
+        with files.blob(files.locate(version) / file.name) as stored:
             stored.upload_from_filename(str(file))
 
 

@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cegrpo.data import overlap, prepared, prepared_store
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.reward.score import Item
+from cegrpo.data import decontaminate, prepared, prepared_store
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 BATCH, SHARD = 256, 4096  # Rows.
 REJECTED_FILE, OVERLAP_FILE = "rejected_traces.jsonl", "overlap.jsonl"
 
 Row = TypeVar("Row", bound=Problem | Skipped)
-TraceFilter = Callable[[Sequence[Item]], list[str | None]]
+TraceFilter = Callable[[Sequence[Problem]], list[str | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ def prepare(
     out: str,
     *,
     trace_filter: TraceFilter | None,
-    against: overlap.Index | None = None,
+    against: decontaminate.Index | None = None,
     origin: dict[str, Any] | None = None,
 ) -> Report:
     """Writes the next version of OUT/NAME, unless the newest already holds just the same.
@@ -63,7 +63,7 @@ def prepare(
         rows: Checked, as `sources.rows` gives them.
         name: The data set's.
         out: A local folder or gs:// address.
-        trace_filter: As `Scorer.rejections`. A problem whose trace it rejects stays, without the trace.
+        trace_filter: As `Scorer.trace_faults`. A problem whose trace it rejects stays, without the trace.
         against: Problems that repeat one of these are left out.
         origin: Where the rows came from, for the manifest.
     """
@@ -107,7 +107,7 @@ class _Ledger(contextlib.ExitStack):
         self.rejected_traces: collections.Counter[str] = collections.Counter()
 
     def records(
-        self, rows: Iterable[Problem | Skipped], trace_filter: TraceFilter | None, against: overlap.Index | None
+        self, rows: Iterable[Problem | Skipped], trace_filter: TraceFilter | None, against: decontaminate.Index | None
     ) -> Iterator[dict[str, Any]]:
         numbers = itertools.count(1)
         for batch in batches(rows):
@@ -121,7 +121,7 @@ class _Ledger(contextlib.ExitStack):
                     self.skipped[_kind(row.reason)] += 1
         self.digest.update(b"filtered" if trace_filter and self.traces else b"")
 
-    def _without_repeats(self, batch: list[Problem | Skipped], against: overlap.Index) -> list[Problem | Skipped]:
+    def _without_repeats(self, batch: list[Problem | Skipped], against: decontaminate.Index) -> list[Problem | Skipped]:
         repeats = {}
         for pair in itertools.chain(*against.pairs([row for row in batch if isinstance(row, Problem)])):
             self._note(OVERLAP_FILE, dataclasses.asdict(pair))
@@ -131,8 +131,9 @@ class _Ledger(contextlib.ExitStack):
 
     def _with_fit_traces(self, batch: list[Problem | Skipped], trace_filter: TraceFilter) -> list[Problem | Skipped]:
         traced = {i: row for i, row in enumerate(batch) if isinstance(row, Problem) and row.trace}
-        items = [(problem.trace or "", problem.answer, problem.grading_choices) for problem in traced.values()]
-        for (i, problem), reason in zip(traced.items(), trace_filter(items) if items else [], strict=True):
+        for (i, problem), reason in zip(
+            traced.items(), trace_filter([*traced.values()]) if traced else [], strict=True
+        ):
             if reason:
                 self._note(REJECTED_FILE, {"id": problem.id, "reason": reason})
                 self.rejected_traces[reason.partition(":")[0]] += 1

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from cegrpo.data import tables
+from cegrpo.data import readers
 from cegrpo.data.naming import FIELDS
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.data.records import as_text, make_problem
 from cegrpo.data.rows import Row, convert, split_patterns
+from cegrpo.data.schema import as_text, make_problem
 from cegrpo.data.stores import Store, first_match
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 _EASYR1 = {"question": "problem", "image": "images"}
 _MISNAMED_IMAGE = (
@@ -42,7 +43,7 @@ def files(store: Store, split: str | None) -> list[Path]:
 def rows(store: Store, files: list[Path], columns: Mapping[str, str]) -> Iterator[Problem | Skipped]:
     """One result for each row. `columns` names the column of a field, where that is not the field's own name."""
     names = {*FIELDS, *_EASYR1.values(), *(name for column in columns.values() for name in column.lower().split("+"))}
-    entries = functools.partial(tables.entries, columns=names)
+    entries = functools.partial(readers.entries, columns=names)
     return convert(store, files, lambda record: _id(record, columns), lambda row: problem(row, columns), entries)
 
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cegrpo.data import tables
-from cegrpo.data.problem import DataError, Problem
-from cegrpo.data.records import as_text, make_problem, read_options
+from cegrpo.data import readers
 from cegrpo.data.rows import Row
-from cegrpo.reward.grading import grade
-from cegrpo.reward.grading.answer import NUMBER
-from cegrpo.reward.grading.prose import boxes
+from cegrpo.data.schema import as_text, make_problem, read_options
+from cegrpo.runtime.errors import DataError
+from cegrpo.tasks.grading import grade
+from cegrpo.tasks.grading.answer import NUMBER
+from cegrpo.tasks.grading.prose import boxes
+from cegrpo.types import Problem
 
 Converter = Callable[[Row], Problem | None]
 
@@ -41,7 +42,7 @@ def _text(row: Row, field: str) -> str:
 
 def _records(row: Row, file: Path) -> Iterator[dict[str, Any]]:
     """The readable rows of a file in the same store."""
-    return (entry.record for entry in tables.entries(row.store.fetch(file)) if isinstance(entry.record, dict))
+    return (entry.record for entry in readers.entries(row.store.fetch(file)) if isinstance(entry.record, dict))
 
 
 def _letters_at(pattern: str, text: str) -> tuple[str, list[str] | None]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cegrpo.data import tables
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.data.records import as_text
+from cegrpo.data import readers
+from cegrpo.data.schema import as_text
 from cegrpo.data.stores import Images, Store
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def convert(
     files: Iterable[Path],
     id_of: Callable[[dict[str, Any]], Any],
     problem_of: Callable[[Row], Problem | None],
-    entries: Callable[[Path], Iterator[tables.Entry]] = tables.entries,
+    entries: Callable[[Path], Iterator[readers.Entry]] = readers.entries,
 ) -> Iterator[Problem | Skipped]:
     """One result for each row of `files`, but for those that `problem_of` leaves out by giving None.
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from cegrpo.data import datasets, geometry3k, naming, problem_file
 from cegrpo.data.datasets import DATASETS
 from cegrpo.data.images import open_image
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.data.records import read_options
+from cegrpo.data.schema import read_options
 from cegrpo.data.stores import Disk, open_store
-from cegrpo.reward.grading import MAX_LENGTH, grade
+from cegrpo.runtime.errors import DataError
+from cegrpo.tasks.grading import MAX_LENGTH, grade
+from cegrpo.types import Problem, Skipped
 
 _FORMS = ", ".join(f"{name}:PATH" for name in sorted(DATASETS, key=lambda name: name != "geometry3k"))
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cegrpo.data.cache import local_folder
 from cegrpo.data.images import MAX_IMAGE_BYTES
 from cegrpo.data.naming import HUB, exists
-from cegrpo.data.problem import DataError
+from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.files import local_folder
 
 _HUB_PLACE = re.compile(rf"{HUB}(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?")
 

@@ -7,6 +7,7 @@ from cegrpo.evaluation import statistics
 from cegrpo.evaluation.grades import Graded
 from cegrpo.evaluation.store import Store
 from cegrpo.evaluation.summary import as_dict, mean
+from cegrpo.runtime.errors import UserError
 
 Pairs = list[tuple[Graded, Graded]]
 
@@ -19,13 +20,13 @@ def compare(first: Store, second: Store) -> dict[str, Any]:
     """
     (grader, ours), (other_grader, theirs) = _grades(first), _grades(second)
     if grader != other_grader:
-        raise ValueError(
+        raise UserError(
             f"{first.path} was graded with {grader} and {second.path} with {other_grader}: `cegrpo regrade` them alike"
         )
     pairs = {name: _pairs(name, first, second, ours[name], theirs[name]) for name in ours if name in theirs}
     pairs = {name: own for name, own in pairs.items() if own}
     if not pairs:
-        raise ValueError(f"{first.path} ({', '.join(ours)}) and {second.path} ({', '.join(theirs)}) share no problem")
+        raise UserError(f"{first.path} ({', '.join(ours)}) and {second.path} ({', '.join(theirs)}) share no problem")
     results: dict[str, dict[str, Any]] = {
         name: _figures(own) | {"unpaired": len(ours[name]) + len(theirs[name]) - 2 * len(own)}
         for name, own in pairs.items()
@@ -49,7 +50,7 @@ def compare(first: Store, second: Store) -> dict[str, Any]:
 
 def _grades(store: Store) -> tuple[dict[str, Any], dict[str, list[Graded]]]:
     if not (saved := store.read("grades.json")):
-        raise FileNotFoundError(f"{store.path} has no grades yet: finish its `cegrpo eval`, or run `cegrpo regrade`")
+        raise UserError(f"{store.path} has no grades yet: finish its `cegrpo eval`, or run `cegrpo regrade`")
     counted = {name: [Graded.load(r) for r in rows if r["counted"]] for name, rows in saved["benchmarks"].items()}
     return saved["grader"], counted
 
@@ -62,7 +63,7 @@ def _pairs(name: str, first: Store, second: Store, ours: Sequence[Graded], their
     )
     shared = [id for id in asked if id in other_asked]
     if differing := next((id for id in shared if asked[id] != other_asked[id]), None):
-        raise ValueError(f"problem {differing!r} of {name} is not the same in {first.path} and {second.path}")
+        raise UserError(f"problem {differing!r} of {name} is not the same in {first.path} and {second.path}")
     left, right = ({row.id: row for row in reversed(rows)} for rows in (ours, theirs))  # Unread rows come last.
     return [(left[id], right[id]) for id in shared if id in left and id in right]
 

@@ -10,13 +10,12 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
-from cegrpo import hosts
-from cegrpo.credit.groups import Start
 from cegrpo.data.images import open_image
-from cegrpo.data.problem import Problem
-from cegrpo.protocol.trace import final_answer
-from cegrpo.rollouts import Rollouts
-from cegrpo.sampling.tokens import Decoding
+from cegrpo.rollout.rollout import Environment, sample_all
+from cegrpo.runtime import multihost
+from cegrpo.sampling.logits import SamplingParams
+from cegrpo.tasks.tags import final_answer
+from cegrpo.types import Group, Problem, Prompt, Skipped
 from flaxvlm.model import LanguageModel
 
 _MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 64
@@ -43,32 +42,35 @@ class Outcome:
 
 
 def evaluate(
-    rollouts: Rollouts, policy: LanguageModel, problems: Sequence[Problem], max_new_tokens: int
+    env: Environment, policy: LanguageModel, problems: Sequence[Problem], max_new_tokens: int
 ) -> list[Outcome]:
+    prompts, params = [*map(Prompt, problems)], SamplingParams(max_new_tokens)
+    with tqdm(
+        desc="evaluate", total=len(prompts) // multihost.count(), unit="problem", leave=False, disable=None
+    ) as bar:
+        results = sample_all(env, policy, prompts, 1, params, progress=bar.update)
+    return [_outcome(env, problem, result) for problem, result in zip(problems, results, strict=True)]
+
+
+def _outcome(env: Environment, problem: Problem, group: Group | Skipped) -> Outcome:
     """A response's one answer is graded even where the rest of its structure is invalid."""
-    with tqdm(desc="evaluate", total=len(problems) // hosts.count(), unit="problem", leave=False, disable=None) as bar:
-        groups = rollouts.survey(policy, [*map(Start, problems)], 1, Decoding(max_new_tokens), progress=bar.update)
-    scorer, task = rollouts.scorer, rollouts.task
-    outcomes = {p.id: Outcome(p.id, None, scorer.weights.invalid, tags=_tags(p)) for p in problems}
-    # A group's own problem has lost its image, which a task may grade by.
-    by_id = {problem.id: problem for problem in problems}
-    for group in groups:
-        problem, (response,), (score,) = by_id[group.start.problem.id], group.responses, group.scores
-        answer = final_answer(response)
-        outcomes[problem.id] = Outcome(
-            problem.id,
-            response,
-            group.rewards[0],
-            answer,
-            correct=score.correct if score.valid else answer is not None and scorer.is_right(answer, problem),
-            valid=score.valid,
-            action_rate=score.action_rate,
-            truncated=group.completions[0].truncated,
-            events=len(task.events(response)),
-            tokens=len(group.completions[0].ids),
-            tags=_tags(problem),
-        )
-    return list(outcomes.values())
+    if isinstance(group, Skipped):
+        return Outcome(problem.id, None, env.scorer.weights.invalid, tags=_tags(problem))
+    (response,), (score,), (completion,) = group.responses, group.scores, group.completions
+    answer = final_answer(response)
+    return Outcome(
+        problem.id,
+        response,
+        group.rewards[0],
+        answer,
+        correct=score.correct if score.valid else answer is not None and env.scorer.is_right(answer, problem),
+        valid=score.valid,
+        action_rate=score.action_rate,
+        truncated=completion.truncated,
+        events=len(env.task.events(response)),
+        tokens=len(completion.ids),
+        tags=_tags(problem),
+    )
 
 
 def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:

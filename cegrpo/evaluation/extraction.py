@@ -2,8 +2,8 @@
 
 import re
 
-from cegrpo.protocol.trace import final_answer
-from cegrpo.reward.grading import prose
+from cegrpo.tasks.grading import prose
+from cegrpo.tasks.tags import final_answer
 
 _TAIL = 8_000  # An answer is looked for in this many last characters.
 _ANNOUNCEMENT = re.compile(

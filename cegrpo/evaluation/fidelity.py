@@ -15,7 +15,7 @@ from cegrpo.evaluation.extraction import perception
 from cegrpo.evaluation.judges import MAX_ROUNDS, Ask, ask_all
 from cegrpo.evaluation.store import Row
 from cegrpo.evaluation.summary import as_dict
-from cegrpo.reward.sandbox.drawing import Drawing
+from cegrpo.tasks.sandbox.drawing import Drawing
 
 # From a problem's id and a drawing to a score for each fact, or None where the facts or their scores are unknown.
 Recall = Callable[[str, Drawing], Mapping[str, float] | None]

@@ -7,8 +7,8 @@ from typing import Any, Self
 from cegrpo.evaluation import judges
 from cegrpo.evaluation.extraction import plain_answer
 from cegrpo.evaluation.store import Response, Row
-from cegrpo.protocol.trace import final_answer
-from cegrpo.reward.grading import grade
+from cegrpo.tasks.grading import grade
+from cegrpo.tasks.tags import final_answer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from cegrpo import hosts
-from cegrpo.data.parallel import in_parallel
 from cegrpo.evaluation.store import Row
+from cegrpo.runtime import multihost
+from cegrpo.synthesis.parallel import in_parallel
 
 MAX_ROUNDS = 3
 CONCURRENCY = 16
@@ -37,7 +37,7 @@ def ask_all(function: Callable[[T], R], items: Sequence[T], purpose: str) -> lis
     """Maps a function that waits on an endpoint. This can take hours, so it heeds SIGTERM."""
     results = []
     for result in tqdm(in_parallel(function, items, CONCURRENCY), purpose, len(items), leave=False, disable=None):
-        hosts.stop_if_asked()
+        multihost.stop_if_asked()
         results.append(result)
     return results
 

@@ -8,8 +8,9 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cegrpo.data.problem import Problem, Skipped
 from cegrpo.evaluation.store import GIVEN, Response, Store, chunk_file
+from cegrpo.runtime.errors import UserError
+from cegrpo.types import Problem, Skipped
 
 # From problems and a seed to each problem's responses.
 Respond = Callable[[Sequence[Problem], tuple[int, ...]], Sequence[Sequence[Response] | Skipped]]
@@ -84,9 +85,7 @@ def begin(
             faults.append(f"the given texts of {suite.name} have changed")
         benchmarks[suite.name] = before | entry
     if faults:
-        raise ValueError(
-            f"{store.path} has responses that were made otherwise: {'; '.join(faults)}. Use a new --label."
-        )
+        raise UserError(f"{store.path} has responses that were made otherwise: {'; '.join(faults)}. Use a new --label.")
     for suite in suites:
         unread = [
             {"id": row.id, "cluster": f"unread {index}", "unusable": row.reason}

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
 
 FORMAT = 1
 MANIFEST, GIVEN, INDEX = "evaluation.json", "given.json", "benchmarks/index.json"
@@ -44,25 +45,25 @@ class Row:
 
 def check_label(label: str) -> None:
     if not _LABEL.fullmatch(label) or label == Path(INDEX).name:
-        raise ValueError(f"a label is up to 64 letters, digits, '_', '.', '+' or '-', which {label[:80]!r} is not")
+        raise UserError(f"a label is up to 64 letters, digits, '_', '.', '+' or '-', which {label[:80]!r} is not")
 
 
 @dataclasses.dataclass(frozen=True)
 class Store:
     """The evaluation whose files' names in `folder` start with `prefix`."""
 
-    folder: RunFolder
+    folder: Workdir
     prefix: str = ""
 
     @classmethod
-    def labelled(cls, run: RunFolder, label: str) -> Self:
+    def labelled(cls, run: Workdir, label: str) -> Self:
         check_label(label)
         return cls(run, f"benchmarks/{label}/")
 
     @classmethod
     def all_in(cls, place: str) -> list[Self]:
         """The evaluation in a folder, or those of the run in it."""
-        folder = RunFolder(place)
+        folder = Workdir(place)
         if cls(folder).manifest():
             return [cls(folder)]
         stores = [cls.labelled(folder, label) for label in folder.read_json(INDEX, [])]
@@ -72,9 +73,9 @@ class Store:
     def find(cls, place: str) -> Self:
         """The evaluation in a folder, which may also be that of a run with only one."""
         if not (stores := cls.all_in(place)):
-            raise FileNotFoundError(f"{place} holds no evaluation: run `cegrpo eval --benchmark=SOURCE`")
+            raise UserError(f"{place} holds no evaluation: run `cegrpo eval --benchmark=SOURCE`")
         if len(stores) > 1:
-            raise ValueError(f"{place} holds several evaluations, so name one: {', '.join(s.path for s in stores)}")
+            raise UserError(f"{place} holds several evaluations, so name one: {', '.join(s.path for s in stores)}")
         return stores[0]
 
     @property
@@ -96,7 +97,7 @@ class Store:
         manifest = self.read(MANIFEST, {})
         version = manifest.get("format") if isinstance(manifest, dict) else None
         if manifest != {} and version != FORMAT:
-            raise ValueError(f"{self.path}/{MANIFEST} has format {version}, and this cegrpo reads {FORMAT}: upgrade it")
+            raise UserError(f"{self.path}/{MANIFEST} has format {version}, and this cegrpo reads {FORMAT}: upgrade it")
         return manifest
 
     def save_manifest(self, manifest: dict[str, Any]) -> None:
@@ -120,7 +121,7 @@ class Store:
             saved = [row if row.get("unusable") else row | next(made) for row in self.read(f"problems/{name}.json")]
             return [Row(**row | {"responses": tuple(Response(**r) for r in row.get("responses", ()))}) for row in saved]
         except (TypeError, AttributeError, StopIteration) as error:
-            raise ValueError(f"the files of {name} in {self.path} are damaged or missing") from error
+            raise UserError(f"the files of {name} in {self.path} are damaged or missing") from error
 
 
 def chunk_file(kind: str, name: str, start: int) -> str:

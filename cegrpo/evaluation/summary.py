@@ -9,6 +9,7 @@ from cegrpo.evaluation import judges, statistics
 from cegrpo.evaluation.grades import Graded, grade_rows
 from cegrpo.evaluation.statistics import Estimate
 from cegrpo.evaluation.store import Row, Store
+from cegrpo.runtime.errors import UserError
 
 GAP = ("Text Dominant", "Vision Only")
 
@@ -18,7 +19,7 @@ def finished(store: Store) -> tuple[dict[str, list[Row]], list[str]]:
     names = store.manifest()["benchmarks"]
     found = {name: store.rows(name) for name in dict.fromkeys([*BENCHMARKS, *names]) if name in names}
     if not any(found.values()):
-        raise FileNotFoundError(f"{store.path} has no finished benchmark: run its `cegrpo eval` again to resume")
+        raise UserError(f"{store.path} has no finished benchmark: run its `cegrpo eval` again to resume")
     return {name: rows for name, rows in found.items() if rows}, [name for name, rows in found.items() if not rows]
 
 

@@ -11,11 +11,11 @@ import tokenizers
 from flax import nnx
 from tokenizers import pre_tokenizers
 
-from cegrpo.playground import INSTRUCTION, lessons, teacher
+from cegrpo.playground import INSTRUCTION, pretrain_data, teacher
 from cegrpo.playground.diagrams import PIXELS
 from flaxvlm import qwen3vl
-from flaxvlm.layers import map_weights
 from flaxvlm.model import Model
+from flaxvlm.params import map_weights
 
 VOCAB_SIZE = 896
 SPECIAL = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"]
@@ -111,10 +111,16 @@ def _train_tokenizer(rng: np.random.Generator) -> tokenizers.Tokenizer:
     """A byte-level BPE. It knows the protocol's tags, though the base model never meets them."""
     texts = [f"{number}" for number in range(100)] * 200 + [f" {letter}" for letter in string.ascii_uppercase] * 200
     for _ in range(1000):
-        puzzle = lessons.training_puzzle(rng)
+        puzzle = pretrain_data.training_puzzle(rng)
         texts += ["user\n", "assistant\n", f"{puzzle.question}\n{INSTRUCTION}"]
         texts.append(teacher.trace(puzzle, teacher.attempt(puzzle, rng)))
-        for write in (lessons.caption, lessons.sums, lessons.plain_solution, lessons.drawn_solution, lessons.sketch):
+        for write in (
+            pretrain_data.caption,
+            pretrain_data.sums,
+            pretrain_data.plain_solution,
+            pretrain_data.drawn_solution,
+            pretrain_data.sketch,
+        ):
             lesson = write(rng)
             texts += [lesson.request, lesson.reply]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -9,7 +9,7 @@ import numpy as np
 
 from cegrpo.playground import diagrams
 from cegrpo.playground.puzzles import Puzzle, describe, puzzles_by_kind
-from cegrpo.reward.sandbox.drawing import Drawing, Point
+from cegrpo.tasks.sandbox.drawing import Drawing, Point
 
 # As shares of a drawing's extent: how far a name may stand from its point, and a line from where it should be.
 NAME_REACH, LINE_REACH = 0.15, 0.02

@@ -7,7 +7,8 @@ from typing import Literal
 from cegrpo.playground import teacher
 from cegrpo.playground.figures import THEOREMS
 from cegrpo.playground.puzzles import Puzzle, named, values_of
-from cegrpo.protocol.trace import Event, number_lines, parse
+from cegrpo.tasks.geometry.trace import number_lines, parse
+from cegrpo.tasks.tags import Event
 
 # The index of the first wrong event; or that the fault lies before all events, or after them; or None, for no fault.
 Fault = int | Literal["perception", "answer"] | None

@@ -15,31 +15,40 @@ import optax
 from tqdm import tqdm
 
 import flaxvlm
-from cegrpo.playground import blueprint, diagrams, lessons
-from cegrpo.startup import keep_freed_memory
-from cegrpo.training.losses import target_logprobs
-from cegrpo.training.objective import likelihood_loss
-from cegrpo.training.packing import Batch, Shape, pack
-from cegrpo.trees import Branch, Tree, Trunk
-from flaxvlm.layers import map_weights
+from cegrpo.playground import blueprint, diagrams, pretrain_data
+from cegrpo.runtime.startup import keep_freed_memory
+from cegrpo.training.logprobs import target_logprobs
+from cegrpo.training.losses import likelihood_loss
+from cegrpo.training.packing import Batch, BatchShape, pack
+from cegrpo.types import Branch, Tree, Trunk
 from flaxvlm.model import Model
-from flaxvlm.prompt import Processor
+from flaxvlm.params import map_weights
+from flaxvlm.processing import Processor
 
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
     steps: int
-    shape: Shape
-    mix: lessons.Mix
+    shape: BatchShape
+    mix: pretrain_data.Mix
 
 
 # Short lessons teach reading and sums first, at many examples a second.
 PHASES = (
-    Phase(1200, Shape(16, 128, 48), {lessons.caption: 0.5, lessons.plain_solution: 0.35, lessons.sums: 0.15}),
+    Phase(
+        1200,
+        BatchShape(16, 128, 48),
+        {pretrain_data.caption: 0.5, pretrain_data.plain_solution: 0.35, pretrain_data.sums: 0.15},
+    ),
     Phase(
         1800,
-        Shape(8, 320, 32),
-        {lessons.drawn_solution: 0.5, lessons.plain_solution: 0.25, lessons.sums: 0.15, lessons.sketch: 0.1},
+        BatchShape(8, 320, 32),
+        {
+            pretrain_data.drawn_solution: 0.5,
+            pretrain_data.plain_solution: 0.25,
+            pretrain_data.sums: 0.15,
+            pretrain_data.sketch: 0.1,
+        },
     ),
 )
 LEARNING_RATE = 3e-3
@@ -56,7 +65,7 @@ def pretrain(destination: Path, phases: tuple[Phase, ...] = PHASES, seed: int = 
         steps = sum(phase.steps for phase in phases)
         optimizer = _optimizer(model, steps)
         state = optimizer.init(weights)
-        grid = processor.prompt("", diagrams.draw(lessons.training_puzzle(rng), rng)).patches
+        grid = processor.prompt("", diagrams.draw(pretrain_data.training_puzzle(rng), rng)).patches
 
         def loss_of(weights: list[jax.Array], batch: Batch) -> jax.Array:
             model = jax.tree.unflatten(structure, weights)
@@ -101,7 +110,7 @@ def _batches(phase: Phase, processor: Processor, rng: np.random.Generator) -> It
     while True:
         trees = []
         for _ in range(400):
-            lesson = lessons.draw_lesson(phase.mix, rng)
+            lesson = pretrain_data.draw_lesson(phase.mix, rng)
             prompt = processor.prompt(lesson.request, diagrams.draw(lesson.puzzle, rng) if lesson.puzzle else None)
             pixels = np.zeros((0, 1536), np.float32) if prompt.patches is None else prompt.patches.values
             trunk = Trunk(prompt.ids, prompt.positions, prompt.image_at, pixels.reshape(-1, 4, 1536))

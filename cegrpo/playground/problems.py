@@ -6,9 +6,10 @@ import zlib
 
 import numpy as np
 
-from cegrpo.data.problem import DataError, Problem
 from cegrpo.playground import diagrams, teacher
 from cegrpo.playground.puzzles import SPLITS, Puzzle, puzzles_by_kind
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem
 
 
 def problems(split: str, count: int | None = None) -> list[Problem]:

@@ -9,7 +9,7 @@ import numpy as np
 from cegrpo.playground import diagrams
 from cegrpo.playground.figures import THEOREMS
 from cegrpo.playground.puzzles import Puzzle, Step
-from cegrpo.protocol.trace import number_lines, render
+from cegrpo.tasks.geometry.trace import number_lines, render
 
 MISTAKE_RATE = 0.7
 

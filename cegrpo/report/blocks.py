@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from cegrpo.records import Record
+from cegrpo.rollout.dump import Record
 
 MAX_CHARACTERS = 60_000  # Of one response, and about twice the paper's 8,192 tokens.
 MAX_BLOCKS = 300

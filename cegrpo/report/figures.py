@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageOps
 
-from cegrpo import records
-from cegrpo.protocol.trace import Trace, parse
-from cegrpo.reward.actions import action_faults, program_of
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.sandbox.program import Program, Verdict
-from cegrpo.tasks import GEOMETRY
+from cegrpo.rollout import dump
+from cegrpo.tasks.geometry.actions import action_faults, program_of
+from cegrpo.tasks.geometry.reward import GEOMETRY
+from cegrpo.tasks.geometry.trace import Trace, parse
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.sandbox.program import Program, Verdict
 
 MAX_DRAWINGS = 96
 MAX_SECONDS = 20.0  # After this no batch starts, since each program may use all of its limit.
@@ -27,12 +27,12 @@ class Figure:
     faults: dict[int, str] = dataclasses.field(default_factory=dict)
 
 
-def traces(branches: Sequence[records.Record]) -> dict[str, Trace]:
+def traces(branches: Sequence[dump.Record]) -> dict[str, Trace]:
     """By its text, each response that is a valid trace of geometry, and so has code to run."""
     return {text: parse(text) for text in (branch["response"] for branch in branches) if GEOMETRY.events(text)}
 
 
-def draw(branches: Sequence[records.Record], sandbox: Sandbox) -> dict[str, Figure]:
+def draw(branches: Sequence[dump.Record], sandbox: Sandbox) -> dict[str, Figure]:
     """The figure of each of the `traces`. Within the limits, the earlier branches are drawn first."""
     parsed = traces(branches)
     # The reward keeps no reasons, so they are found again, unless it says that there are none.
@@ -61,4 +61,4 @@ def draw(branches: Sequence[records.Record], sandbox: Sandbox) -> dict[str, Figu
 
 def _cropped(png: bytes) -> bytes:
     picture = Image.open(io.BytesIO(png))
-    return records.thumbnail(ImageOps.expand(picture.crop(ImageOps.invert(picture).getbbox()), 16, "white"))
+    return dump.thumbnail(ImageOps.expand(picture.crop(ImageOps.invert(picture).getbbox()), 16, "white"))

@@ -11,15 +11,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from cegrpo import records
 from cegrpo.data.images import open_image
-from cegrpo.protocol.trace import EVENT_KINDS
-from cegrpo.records import Record
 from cegrpo.report import figures
 from cegrpo.report.blocks import blocks
 from cegrpo.report.figures import Figure
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.score import Score
+from cegrpo.rollout import dump
+from cegrpo.rollout.dump import Record
+from cegrpo.tasks.geometry.trace import EVENT_KINDS
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.types import Score
 
 COLOURS = 6  # tree.css has the classes c0 to c5.
 
@@ -62,7 +62,7 @@ def trace(
 def tree(record: Record, *, image: Path | bytes | None = None, sandbox: Sandbox | None = None) -> str:
     """A record of `records.record` or `records.load`, with its style. Without a `sandbox`, no code runs."""
     drawn = figures.draw(record["branches"], sandbox) if sandbox else {}
-    body = article(record, records.thumbnail(open_image(image)) if image else None, drawn, colours([record]))
+    body = article(record, dump.thumbnail(open_image(image)) if image else None, drawn, colours([record]))
     # The other classes keep a notebook's MathJax from reading the model's text as TeX.
     return f'<div class="cegrpo tex2jax_ignore mathjax_ignore"><style>{asset("tree.css")}</style>{body}</div>'
 

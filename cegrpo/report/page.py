@@ -9,12 +9,12 @@ from markupsafe import Markup
 
 from cegrpo.report import charts, tables, viewer
 from cegrpo.report.fragments import TEMPLATES, asset
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.run_folder import RunFolder
-from cegrpo.studies.tables import Table, of_runs
+from cegrpo.report.studies import Table, of_runs
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.sandbox import Sandbox
 
 
-def run(folder: RunFolder, sandbox: Sandbox | None = None) -> str:
+def run(folder: Workdir, sandbox: Sandbox | None = None) -> str:
     metrics = folder.metrics()
     figures = [tables.stages(folder.summary(), metrics), *tables.benchmarks(folder)]
     return _page(folder.path.name, figures, charts.of_a_run(metrics), {"": folder}, sandbox)
@@ -24,7 +24,7 @@ def comparison(figures: Mapping[str, Any]) -> str:
     """Of what `studies.comparison.compare` gives. The trees and benchmarks are read from its runs' folders."""
     groups = figures["groups"]
     runs = {
-        f"{group['label']}, {_seeds(run)}": RunFolder(run["folder"], writes=False)
+        f"{group['label']}, {_seeds(run)}": Workdir(run["folder"], writes=False)
         for group in groups
         for run in group["runs"]
     }
@@ -47,7 +47,7 @@ def _page(
     title: str,
     figures: Sequence[Table],
     curves: Iterable[Mapping[str, Any]],
-    runs: Mapping[str, RunFolder],
+    runs: Mapping[str, Workdir],
     sandbox: Sandbox | None = None,
     warnings: Sequence[str] = (),
     curves_note: str = "",

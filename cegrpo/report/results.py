@@ -8,19 +8,20 @@ from typing import Any, BinaryIO
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from cegrpo.analysis import compare
+from cegrpo.analysis.runs import find
 from cegrpo.report import page
+from cegrpo.report.studies import as_markdown, of_runs
 from cegrpo.report.tables import NAMES, stages
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.run_folder import RunFolder
-from cegrpo.studies import comparison
-from cegrpo.studies.results import find
-from cegrpo.studies.tables import as_markdown, of_runs
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.sandbox import Sandbox
 
 PAGE = "report.html"
 Row = dict[str, Any]
 
 
-def report(folder: RunFolder, sandbox: Sandbox | None = None) -> tuple[dict[str, Any], str]:
+def report(folder: Workdir, sandbox: Sandbox | None = None) -> tuple[dict[str, Any], str]:
     """Writes the files of a run or of a sweep. Returns its figures, and what to print."""
     if not _is_sweep(folder):
         text = write(folder, sandbox)
@@ -28,19 +29,19 @@ def report(folder: RunFolder, sandbox: Sandbox | None = None) -> tuple[dict[str,
             folder.summary(),
             f"{text}\n\nThe plot is {folder.path / 'results.png'}\nThe page is {folder.path / PAGE}",
         )
-    figures = comparison.compare([folder.path])
+    figures = compare.compare([folder.path])
     folder.write_text(PAGE, page.comparison(figures))
     return figures, f"{as_markdown(of_runs(figures), figures['warnings'])}\n\nThe page is {folder.path / PAGE}"
 
 
-def write(folder: RunFolder, sandbox: Sandbox | None = None) -> str:
+def write(folder: Workdir, sandbox: Sandbox | None = None) -> str:
     """Writes a run's results.md, results.png and report.html, and returns the table.
 
     The trees' figures are drawn in `sandbox`, if the run has one open, and else in one of its config.
     """
     summary, metrics = folder.summary(), folder.metrics()
     if not summary and not metrics:
-        raise FileNotFoundError(f"{folder.path} has no results yet")
+        raise UserError(f"{folder.path} has no results yet")
     text = table(summary, metrics)
     folder.write_text("results.md", text + "\n")
     image = io.BytesIO()
@@ -85,7 +86,7 @@ def _curves(axes: Axes, metrics: Sequence[Row], stage: str, title: str, labels: 
             axes.legend(frameon=False)
 
 
-def _is_sweep(folder: RunFolder) -> bool:
+def _is_sweep(folder: Workdir) -> bool:
     try:
         return folder.read_json("format.json") is None and bool(find([folder.path]))
     except FileNotFoundError:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from cegrpo.data.benchmarks import BENCHMARKS
-from cegrpo.evaluation.markdown import interval
 from cegrpo.evaluation.store import INDEX, Store
-from cegrpo.run_folder import RunFolder
-from cegrpo.studies.tables import Table
+from cegrpo.report.markdown import interval
+from cegrpo.report.studies import Table
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
 
 NAMES = {"base": "base", "sft": "SFT", "rl": "RL", "rl_blank": "RL, blank images"}
 Row = dict[str, Any]
@@ -35,7 +36,7 @@ def stages(summary: dict[str, Row], metrics: Sequence[Row]) -> Table:
     return Table("Results", ["", "responses", "accuracy", "valid", "reward", "tied groups"], lines, note)
 
 
-def benchmarks(folder: RunFolder, title: str = "Benchmarks") -> Iterator[Table]:
+def benchmarks(folder: Workdir, title: str = "Benchmarks") -> Iterator[Table]:
     """If the run has any: a row for each benchmark, and a column for each graded `cegrpo eval --benchmark`."""
     stores = {label: Store.labelled(folder, label) for label in folder.read_json(INDEX, [])}
     reports = {label: own for label, store in stores.items() if store.manifest() and (own := store.read("report.json"))}
@@ -53,6 +54,6 @@ def benchmarks(folder: RunFolder, title: str = "Benchmarks") -> Iterator[Table]:
             means = (own["mean"] if own["benchmarks"].keys() == names.keys() else None for own in reports.values())
             rows.append([f"Mean of {len(names)}", *(interval(mean) or "" for mean in means)])
     except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"A report.json in {folder.path}/benchmarks is damaged: `cegrpo regrade` it") from error
+        raise UserError(f"A report.json in {folder.path}/benchmarks is damaged: `cegrpo regrade` it") from error
     if rows:
         yield Table(title, ["", *reports], rows, "Accuracy in per cent, with 95% intervals.")

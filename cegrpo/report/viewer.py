@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from markupsafe import Markup
 
-from cegrpo import records
 from cegrpo.config.loading import from_dict
-from cegrpo.records import Record
 from cegrpo.report import figures, fragments
-from cegrpo.reward.sandbox import Sandbox, SandboxError
-from cegrpo.run_folder import RunFolder
+from cegrpo.rollout import dump
+from cegrpo.rollout.dump import Record
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.sandbox import Sandbox, SandboxError
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class Shown:
     html: Markup
 
 
-def shown(runs: Mapping[str, RunFolder], sandbox: Sandbox | None = None) -> tuple[list[Shown], str]:
+def shown(runs: Mapping[str, Workdir], sandbox: Sandbox | None = None) -> tuple[list[Shown], str]:
     """Trees of each run, by its name, from steps that are spread over it; and why they have no figures, if so."""
     share = min(max(MAX_TREES // max(len(runs), 1), 1), MAX_TREES_OF_A_RUN)
     chosen = [(name, *own) for name, folder in [*runs.items()][:MAX_TREES] for own in _choose(folder, share)]
     drawn, note = _figures([(runs[name], tree) for name, _, tree in chosen], sandbox)
     classes = fragments.colours(tree for _, _, tree in chosen)
     trees = [
-        Shown(name, step, tree, fragments.article(tree, records.diagram(runs[name], tree), drawn, classes))
+        Shown(name, step, tree, fragments.article(tree, dump.diagram(runs[name], tree), drawn, classes))
         for name, step, tree in chosen
     ]
     while sum(len(tree.html) for tree in trees) > MAX_CHARACTERS:
@@ -47,22 +47,20 @@ def shown(runs: Mapping[str, RunFolder], sandbox: Sandbox | None = None) -> tupl
     return trees, note
 
 
-def _choose(folder: RunFolder, count: int) -> list[tuple[int, Record]]:
+def _choose(folder: Workdir, count: int) -> list[tuple[int, Record]]:
     """From the first step to the last, or from the middle one if there is room for one only."""
-    if not (saved := records.steps(folder)):
+    if not (saved := dump.steps(folder)):
         return []
     wanted = min(max(count // _OF_A_STEP, min(count, 2)), len(saved))
     places = np.linspace(0, len(saved) - 1, wanted).round().astype(int) if wanted > 1 else [len(saved) // 2]
     chosen = []
     for step in (saved[place] for place in places):
-        trees = sorted(records.load(folder, step), key=lambda tree: (not tree["outcome_changed"], not tree["fork"]))
+        trees = sorted(dump.load(folder, step), key=lambda tree: (not tree["outcome_changed"], not tree["fork"]))
         chosen += [(step, tree) for tree in trees[: count // wanted]]
     return chosen
 
 
-def _figures(
-    trees: Sequence[tuple[RunFolder, Record]], sandbox: Sandbox | None
-) -> tuple[dict[str, figures.Figure], str]:
+def _figures(trees: Sequence[tuple[Workdir, Record]], sandbox: Sandbox | None) -> tuple[dict[str, figures.Figure], str]:
     """Only geometry's responses are code. Isolation is required if any of their runs requires it."""
     configs = {folder: from_dict(folder.read_json("config.json", {})) for folder in dict(trees)}
     configs = {folder: config for folder, config in configs.items() if not config.task}

@@ -6,7 +6,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from cegrpo.sampling import read_pallas, read_xla
-from cegrpo.sampling.cache import KVCache, PageTable, specs
+from cegrpo.sampling.kv_cache import KVCache, PageTable, specs
 from cegrpo.sampling.softmax import Softmax, merge
 from flaxvlm.decoder import Attend
 

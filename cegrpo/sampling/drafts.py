@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, UInt32
 
-from flaxvlm.encoding import bucket
+from flaxvlm.vision import bucket
 
 ORDERS = (1, 2, 3, 4, 6, 9)  # The lengths of the n-grams in the table.
 LONGEST = ORDERS[-1]

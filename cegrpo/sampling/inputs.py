@@ -5,40 +5,40 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from cegrpo.rows import empty_row, write_ids
-from cegrpo.sampling.cache import NO_PAGE, PageTable
-from cegrpo.sampling.capacity import Capacity, DecodeShape
+from cegrpo.sampling.config import DecodeShape, SamplerConfig
 from cegrpo.sampling.drafts import NO_TOKEN
+from cegrpo.sampling.kv_cache import NO_PAGE, PageTable
 from cegrpo.sampling.pages import numbers_of
 from cegrpo.sampling.programs import Slots
 from cegrpo.sampling.replica import Branch, Group
-from cegrpo.trees import Trunk
+from cegrpo.sampling.rows import empty_row, write_ids
+from cegrpo.types import Trunk
 from flaxvlm.model import Inputs
 
 
 def prefill_row(
-    groups: Sequence[Group], length: int, capacity: Capacity, like: Trunk
+    groups: Sequence[Group], length: int, sizes: SamplerConfig, like: Trunk
 ) -> tuple[Inputs, Int[np.ndarray, " row_pages"]]:
     """The trunks, each from the start of a page and with their images' slots in order, and where each page goes."""
-    row, pages = empty_row(length, 0, like), np.full(length // capacity.page_tokens, NO_PAGE, np.int32)
+    row, pages = empty_row(length, 0, like), np.full(length // sizes.page_tokens, NO_PAGE, np.int32)
     page = slot = 0
     for group in groups:
         assert group.pages is not None
-        write_ids(row, group.trunk, page * capacity.page_tokens, slot)
+        write_ids(row, group.trunk, page * sizes.page_tokens, slot)
         pages[page : page + len(group.pages)] = numbers_of(group.pages)
         page, slot = page + len(group.pages), slot + len(group.trunk.image_at)
     return row._replace(features=None), pages
 
 
-def page_table(running: Sequence[Branch], capacity: Capacity, shape: DecodeShape) -> PageTable:
+def page_table(running: Sequence[Branch], sizes: SamplerConfig, shape: DecodeShape) -> PageTable:
     groups, slots = shape.groups, shape.slots
     table = PageTable(
-        trunk_pages=_zeros(groups, capacity.trunk_pages),
-        trunk_filled=_zeros(groups, capacity.trunk_pages),
+        trunk_pages=_zeros(groups, sizes.trunk_pages),
+        trunk_filled=_zeros(groups, sizes.trunk_pages),
         members=np.full((groups, shape.members), -1, np.int32),
         group=_zeros(slots),
         member=_zeros(slots),
-        own_pages=_zeros(slots, capacity.pages_for(capacity.response_tokens)),
+        own_pages=_zeros(slots, sizes.pages_for(sizes.response_tokens)),
         own_length=_zeros(slots),
     )
     members: dict[Group, list[int]] = {}
@@ -55,9 +55,9 @@ def page_table(running: Sequence[Branch], capacity: Capacity, shape: DecodeShape
     return table
 
 
-def slots_of(running: Sequence[Branch], capacity: Capacity, shape: DecodeShape, axes: int) -> Slots:
+def slots_of(running: Sequence[Branch], sizes: SamplerConfig, shape: DecodeShape, axes: int) -> Slots:
     """`axes` is the number of a position's coordinates."""
-    count, window = shape.slots, capacity.recent_tokens
+    count, window = shape.slots, sizes.recent_tokens
     slots = Slots(
         recent=np.full((count, window), NO_TOKEN, np.int32),
         position=_zeros(count, axes),

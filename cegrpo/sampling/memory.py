@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.config import SamplerConfig
 from flaxvlm.decoder import DecoderConfig
 
 FEWEST_SLOTS = 16  # For harvests and tests, which have more to sample than a step.
@@ -32,27 +32,27 @@ def prefill_bytes(config: DecoderConfig, dtype: DTypeLike, tensor: int, length: 
     return length * (2 * token_bytes(config, dtype, tensor) + activations + 2 * length)
 
 
-def decode_bytes(config: DecoderConfig, dtype: DTypeLike, tensor: int, capacity: Capacity) -> int:
+def decode_bytes(config: DecoderConfig, dtype: DTypeLike, tensor: int, sizes: SamplerConfig) -> int:
     """An estimate of a pass's temporaries: a few copies of its float32 logits, and its keys and values."""
     per_token = 6 * 4 * config.vocab_size // tensor + 2 * token_bytes(config, dtype, tensor)
-    return capacity.slots * capacity.queries * per_token
+    return sizes.slots * sizes.queries * per_token
 
 
-def fit_slots(capacity: Capacity, config: DecoderConfig, dtype: DTypeLike, room: int, branches: int) -> Capacity:
+def fit_slots(sizes: SamplerConfig, config: DecoderConfig, dtype: DTypeLike, room: int, branches: int) -> SamplerConfig:
     """With a slot for each of a step's `branches`, as far as `room` bytes hold half the longest response for each."""
-    tokens = _cache_tokens(dataclasses.replace(capacity, slots=1), config, dtype, room)
-    slots = min(max(branches, FEWEST_SLOTS), MOST_SLOTS, 2 * tokens // capacity.response_tokens)
-    return dataclasses.replace(capacity, slots=max(slots, 1))
+    tokens = _cache_tokens(dataclasses.replace(sizes, slots=1), config, dtype, room)
+    slots = min(max(branches, FEWEST_SLOTS), MOST_SLOTS, 2 * tokens // sizes.response_tokens)
+    return dataclasses.replace(sizes, slots=max(slots, 1))
 
 
-def fit_pages(capacity: Capacity, config: DecoderConfig, dtype: DTypeLike, room: int, kept: int) -> Capacity:
+def fit_pages(sizes: SamplerConfig, config: DecoderConfig, dtype: DTypeLike, room: int, kept: int) -> SamplerConfig:
     """With the pages that its slots and `kept` finished branches can fill, as far as `room` bytes hold them."""
-    affordable = _cache_tokens(capacity, config, dtype, room) // capacity.page_tokens
-    pages = min((capacity.slots + kept) * capacity.sequence_pages, affordable)
-    return dataclasses.replace(capacity, pages=max(pages, capacity.sequence_pages))
+    affordable = _cache_tokens(sizes, config, dtype, room) // sizes.page_tokens
+    pages = min((sizes.slots + kept) * sizes.sequence_pages, affordable)
+    return dataclasses.replace(sizes, pages=max(pages, sizes.sequence_pages))
 
 
-def _cache_tokens(capacity: Capacity, config: DecoderConfig, dtype: DTypeLike, room: int) -> int:
-    tensor, longest = capacity.tensor or 1, capacity.prefill_length(max(capacity.longest, capacity.prefill_tokens))
-    working = max(prefill_bytes(config, dtype, tensor, longest), decode_bytes(config, dtype, tensor, capacity))
+def _cache_tokens(sizes: SamplerConfig, config: DecoderConfig, dtype: DTypeLike, room: int) -> int:
+    tensor, longest = sizes.tensor or 1, sizes.prefill_length(max(sizes.longest, sizes.prefill_tokens))
+    working = max(prefill_bytes(config, dtype, tensor, longest), decode_bytes(config, dtype, tensor, sizes))
     return (room - working) // token_bytes(config, dtype, tensor)

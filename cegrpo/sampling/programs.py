@@ -9,10 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from cegrpo.sampling import drafts
 from cegrpo.sampling.attention import paged_attention
-from cegrpo.sampling.cache import KVCache, PageTable, write_pages, write_tokens
-from cegrpo.sampling.capacity import PassSettings
+from cegrpo.sampling.config import PassSettings
+from cegrpo.sampling.kv_cache import KVCache, PageTable, write_pages, write_tokens
+from cegrpo.sampling.logits import SamplingParams, choose
 from cegrpo.sampling.scheduler import Chunk
-from cegrpo.sampling.tokens import Decoding, choose
 from flaxvlm.model import AnyArray, Inputs, LanguageModel
 from flaxvlm.sharding import constrain
 
@@ -52,7 +52,7 @@ def prefill(
     return write_pages(cache, keys_values, pages)
 
 
-@functools.partial(jax.jit, static_argnames=("decoding", "settings"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("params", "settings"), donate_argnames="cache")
 def decode(
     policy: LanguageModel,
     cache: KVCache,
@@ -60,7 +60,7 @@ def decode(
     slots: Slots,
     lookups: Lookups,
     refill_threshold: Int[Array, ""],
-    decoding: Decoding,
+    params: SamplingParams,
     settings: PassSettings,
 ) -> tuple[KVCache, Chunk]:
     """Takes up to `settings.chunk` passes, while over `refill_threshold` slots are live. All hosts get the chunk."""
@@ -74,7 +74,7 @@ def decode(
         done, cache, table, slots, chunk = state
         # Left free, these take the layout of the draws, and every layer then gathers its rotations.
         table, slots = jax.tree.map(lambda array: constrain(array, "batch"), (table, slots))
-        cache, table, slots, drawn = _pass(policy, cache, table, slots, lookups, decoding, settings)
+        cache, table, slots, drawn = _pass(policy, cache, table, slots, lookups, params, settings)
         parts = [constrain(whole.at[done].set(new), None, "batch") for whole, new in zip(chunk, drawn, strict=False)]
         return done + 1, cache, table, slots, Chunk._make([*parts, slots.live])
 
@@ -90,7 +90,7 @@ def _pass(
     table: PageTable,
     slots: Slots,
     lookups: Lookups,
-    decoding: Decoding,
+    params: SamplingParams,
     settings: PassSettings,
 ) -> tuple[KVCache, PageTable, Slots, tuple[Array, Array, Array, Array]]:
     """Draws the token after each slot's last one, and after each of its guesses, and keeps those that hold."""
@@ -105,7 +105,7 @@ def _pass(
     branch_keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
     keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(branch_keys, index)
     logits = constrain(decoder.logits(hidden).reshape(inputs.size, -1), "draws")
-    chosen = choose(logits, keys.ravel(), lookups.allowed, decoding)
+    chosen = choose(logits, keys.ravel(), lookups.allowed, params)
     ids, logprobs, entropies = (constrain(array.reshape(inputs.shape), "batch") for array in chosen)
 
     # A draw holds if each one before it in this pass was the guess, and did not end the branch.

@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
-from cegrpo.sampling.cache import KVCache, PageTable
+from cegrpo.sampling.kv_cache import KVCache, PageTable
 from cegrpo.sampling.softmax import Softmax, merge
-from flaxvlm.kernels import platform
+from flaxvlm.attention.kernels import platform
 
 STEP_BYTES, MOST_PAGES = 1 << 20, 4  # Of a step, which has a fixed cost however little it reads.
 SUBLANES = 8  # With a multiple of this many float32 rows, the branches' queries stack into one matrix for free.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from cegrpo.sampling.cache import KVCache, PageTable
+from cegrpo.sampling.kv_cache import KVCache, PageTable
 from cegrpo.sampling.softmax import LOWEST, Softmax, merge
 
 FEWEST_TOKENS = 512  # In a block, so that a turn of the loop is worth its own cost.

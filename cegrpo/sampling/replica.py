@@ -7,9 +7,9 @@ from collections.abc import Hashable
 import numpy as np
 from jaxtyping import Int
 
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.pages import Page, PagePool, filled_with, first_tokens, numbers_of
-from cegrpo.trees import Trunk
+from cegrpo.types import Trunk
 
 BranchName = tuple[Hashable, int]  # A job's name, and the branch's number in it.
 
@@ -74,9 +74,9 @@ class Replica:
         kept: The pages of finished branches, from the start of their trunks, for forks to share.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self.pool = PagePool(capacity.pool_pages)
+    def __init__(self, sizes: SamplerConfig) -> None:
+        self._sizes = sizes
+        self.pool = PagePool(sizes.pool_pages)
         self.waiting: collections.deque[Branch] = collections.deque()
         self.running: list[Branch] = []
         self.kept: dict[BranchName, list[Page]] = {}
@@ -92,7 +92,7 @@ class Replica:
         """Gives the slots their branches and pages for the next chunk. Returns the groups to prefill before it."""
         self._grow_running()
         to_prefill, groups = [], {branch.group for branch in self.running}
-        while self.waiting and len(self.running) < self._capacity.slots:
+        while self.waiting and len(self.running) < self._sizes.slots:
             branch = self.waiting[0]
             group = branch.group
             if group not in groups and len(groups) == most_groups:
@@ -101,7 +101,7 @@ class Replica:
                 self._share_parent(group)
             # A page stays free for each running branch, or a newcomer would often be put back at once.
             wanted = self._pages_short(branch) + len(self.running)
-            trunk_pages = self._capacity.pages_for(len(group.trunk) - 1)
+            trunk_pages = self._sizes.pages_for(len(group.trunk) - 1)
             if not self._make_room(wanted + (trunk_pages if group.pages is None else 0), sparing=group):
                 if self.running:
                     break
@@ -109,7 +109,7 @@ class Replica:
                 continue
             if group.pages is None:
                 pages = self.pool.take(trunk_pages)
-                self._hold_trunk(group, filled_with(pages, len(group.trunk) - 1, self._capacity.page_tokens))
+                self._hold_trunk(group, filled_with(pages, len(group.trunk) - 1, self._sizes.page_tokens))
                 to_prefill.append(group)
             branch.pages = self.pool.take(self._pages_short(branch))
             self.running.append(self.waiting.popleft())
@@ -133,9 +133,9 @@ class Replica:
 
     def _pages_short(self, branch: Branch) -> int:
         """The further pages that a branch can fill in one chunk."""
-        capacity = self._capacity
-        growth = min(capacity.chunk * capacity.queries, branch.job.limit - len(branch.ids))
-        return capacity.pages_for(branch.cached + growth) - len(branch.pages)
+        sizes = self._sizes
+        growth = min(sizes.chunk * sizes.queries, branch.job.limit - len(branch.ids))
+        return sizes.pages_for(branch.cached + growth) - len(branch.pages)
 
     def _make_room(self, pages: int, sparing: Group | None = None) -> bool:
         """Whether so many pages are free, once what no running branch needs has been given up as far as it takes."""
@@ -162,12 +162,12 @@ class Replica:
 
     def _keep(self, branch: Branch) -> None:
         """As far as the latest fork needs, which is not the input of the last draw."""
-        capacity = self._capacity
+        sizes = self._sizes
         assert branch.group.pages is not None
-        pages = branch.group.pages + filled_with(branch.pages, branch.cached - 1, capacity.page_tokens)
-        if capacity.kept_tokens is not None:
+        pages = branch.group.pages + filled_with(branch.pages, branch.cached - 1, sizes.page_tokens)
+        if sizes.kept_tokens is not None:
             held = {page.number for each in (pages, *self.kept.values()) for page in each}
-            if len(held) > capacity.kept_tokens // capacity.page_tokens:
+            if len(held) > sizes.kept_tokens // sizes.page_tokens:
                 return
         self.pool.share(numbers_of(pages))
         self.kept[branch.job.name, branch.number] = pages
@@ -176,7 +176,7 @@ class Replica:
         """Takes a fork's trunk from its parent's pages, if those are still there."""
         if group.job.parent in self.kept and group.trunk is group.job.trunk:
             pages = first_tokens(self.kept[group.job.parent], len(group.trunk) - 1)
-            if len(pages) <= self._capacity.trunk_pages:
+            if len(pages) <= self._sizes.trunk_pages:
                 self.pool.share(numbers_of(pages))
                 self._hold_trunk(group, pages)
 

@@ -10,17 +10,17 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from cegrpo import hosts
+from cegrpo.runtime import multihost
+from cegrpo.runtime.errors import UserError
 from cegrpo.sampling import inputs, programs
-from cegrpo.sampling.cache import empty_cache
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.drafts import NgramTable
-from cegrpo.sampling.layout import decoding_mesh, for_decoding
+from cegrpo.sampling.kv_cache import empty_cache
+from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.replica import Branch, BranchName, Job
-from cegrpo.sampling.requests import Completion, Request
+from cegrpo.sampling.reshard import decoding_mesh, reshard_for_decoding
 from cegrpo.sampling.scheduler import Chunk, Prefill, Scheduler
-from cegrpo.sampling.tokens import Decoding
-from cegrpo.trees import Trunk
+from cegrpo.types import Completion, Request, Trunk
 from flaxvlm.model import LanguageModel
 from flaxvlm.sharding import by_rows, partition
 from flaxvlm.tokenizer import Tokenizer
@@ -37,21 +37,21 @@ class Sampler:
         self,
         policy: LanguageModel,
         tokenizer: Tokenizer,
-        capacity: Capacity,
+        sizes: SamplerConfig,
         dtype: DTypeLike,
         ngrams: NgramTable | None = None,
     ) -> None:
         """Drafts draw on `ngrams`, which stays as it is, and on every response that this sampler has finished."""
-        self._capacity, self._stop_ids = capacity, tokenizer.stop_ids
-        self._mesh = mesh = decoding_mesh(policy, capacity.tensor)
-        with hosts.together("laying out the weights for decoding"):
-            self._policy = jax.block_until_ready(for_decoding(policy, mesh, dtype))
+        self._sizes, self._stop_ids = sizes, tokenizer.stop_ids
+        self._mesh = mesh = decoding_mesh(policy, sizes.tensor)
+        with multihost.barrier("laying out the weights for decoding"):
+            self._policy = jax.block_until_ready(reshard_for_decoding(policy, mesh, dtype))
         with jax.set_mesh(mesh):
-            self._cache = empty_cache(policy.decoder.config, capacity.pool_pages, capacity.page_tokens, dtype)
-        self._ngrams = ngrams.copy() if ngrams else NgramTable(capacity.response_tokens)
+            self._cache = empty_cache(policy.decoder.config, sizes.pool_pages, sizes.page_tokens, dtype)
+        self._ngrams = ngrams.copy() if ngrams else NgramTable(sizes.response_tokens)
         stop_ids = np.array(tokenizer.stop_ids, np.int32)
         self._lookups = programs.Lookups(*map(self._everywhere, (tokenizer.allowed, stop_ids, self._ngrams.cells)))
-        self.scheduler = Scheduler(capacity, len(mesh.devices))
+        self.scheduler = Scheduler(sizes, len(mesh.devices))
         self._calls = 0
         self._kept: dict[Completion, BranchName] = {}
         # The replicas in which this host has a device, each with the place of its first one there.
@@ -63,12 +63,12 @@ class Sampler:
     @property
     def part_size(self) -> int:
         """A number of requests from each host that keeps the slots full for long."""
-        return self._capacity.part_size(len(self._mesh.devices), hosts.count())
+        return self._sizes.part_size(len(self._mesh.devices), multihost.count())
 
     def sample(
         self,
         requests: Sequence[Request],
-        decoding: Decoding,
+        params: SamplingParams,
         progress: Callable[[int], object] = int,
         on_end: Callable[[Request, int, Completion], object] = lambda request, branch, completion: None,
     ) -> list[list[Completion]]:
@@ -78,14 +78,14 @@ class Sampler:
         chunk. Both are called in this thread, while the devices decode the next chunk.
         """
         self._calls += 1
-        names = {request: (self._calls, hosts.index(), i) for i, request in enumerate(dict.fromkeys(requests))}
+        names = {request: (self._calls, multihost.index(), i) for i, request in enumerate(dict.fromkeys(requests))}
         own: dict[Hashable, Request] = {name: request for request, name in names.items()}
-        jobs = [self._job(name, request, decoding) for name, request in own.items()]
-        jobs = list(itertools.chain(*hosts.gather(jobs, "sharing the requests")))
+        jobs = [self._job(name, request, params) for name, request in own.items()]
+        jobs = list(itertools.chain(*multihost.allgather(jobs, "sharing the requests")))
         self.scheduler.submit(jobs)
 
         completions = {}
-        for ended in self._chunks(own, decoding, jobs[0].trunk) if jobs else ():
+        for ended in self._chunks(own, params, jobs[0].trunk) if jobs else ():
             mine = [branch for branch in ended if branch.job.name in own]
             for branch in mine:
                 request = own[branch.job.name]
@@ -94,36 +94,36 @@ class Sampler:
             progress(len(mine))
         return [[completions[request, number] for number in range(request.branches)] for request in requests]
 
-    def _job(self, name: Hashable, request: Request, decoding: Decoding) -> Job:
-        capacity, trunk = self._capacity, request.trunk
-        limit = min(request.max_new_tokens or decoding.max_new_tokens, decoding.max_new_tokens)
-        if limit > capacity.response_tokens or len(trunk) + limit > capacity.longest:
-            raise ValueError(f"A trunk of {len(trunk)} tokens and {limit} new ones do not fit {capacity}")
-        if len(trunk.image_at) > capacity.image_tokens:
-            raise ValueError(f"An image of {len(trunk.image_at)} tokens does not fit {capacity}")
+    def _job(self, name: Hashable, request: Request, params: SamplingParams) -> Job:
+        sizes, trunk = self._sizes, request.trunk
+        limit = min(request.max_new_tokens or params.max_new_tokens, params.max_new_tokens)
+        if limit > sizes.response_tokens or len(trunk) + limit > sizes.longest:
+            raise ValueError(f"A trunk of {len(trunk)} tokens and {limit} new ones do not fit {sizes}")
+        if len(trunk.image_at) > sizes.image_tokens:
+            raise ValueError(f"An image of {len(trunk.image_at)} tokens does not fit {sizes}")
         bare = dataclasses.replace(trunk, features=trunk.features[:0])
         parent = self._kept.get(request.parent) if request.parent else None
         return Job(name, tuple(self._own_replicas), bare, request.branches, limit, request.seed, request.keep, parent)
 
-    def _chunks(self, own: Mapping[Hashable, Request], decoding: Decoding, like: Trunk) -> Iterator[list[Branch]]:
+    def _chunks(self, own: Mapping[Hashable, Request], params: SamplingParams, like: Trunk) -> Iterator[list[Branch]]:
         """All hosts' branches that ended in each chunk, yielded once the next chunk is under way."""
         ended: list[Branch] = []
         for turn in itertools.count():
             if self.scheduler.done:
                 break
-            with hosts.deadline("sampling"):
+            with multihost.deadline("sampling"):
                 with jax.set_mesh(self._mesh):
                     for prefill in self.scheduler.fill():
                         self._prefill(prefill, own, like)
-                    chunk = self._decode(decoding, like)
+                    chunk = self._decode(params, like)
                 # A meeting costs the coordinator more the more hosts there are, so a larger pod has them less often.
-                if turn % hosts.count() == 0:
-                    hosts.gather(None, "sampling")
+                if turn % multihost.count() == 0:
+                    multihost.allgather(None, "sampling")
                 yield ended
                 self._learn_ngrams(ended)
                 chunk = jax.device_get(chunk)
             if not np.isfinite(chunk.logprobs[np.arange(chunk.ids.shape[2]) < chunk.counts[..., None]]).all():
-                raise FloatingPointError("The model's logits are not finite: its weights have diverged")
+                raise UserError("The model's logits are not finite: its weights have diverged")
             ended = self.scheduler.advance(chunk)
         yield ended
         self._learn_ngrams(ended)
@@ -132,10 +132,10 @@ class Sampler:
         rows, pages = self._by_replica(
             lambda replica: jax.tree.map(
                 lambda array: array[None],
-                inputs.prefill_row(prefill.rows[replica], prefill.length, self._capacity, like),
+                inputs.prefill_row(prefill.rows[replica], prefill.length, self._sizes, like),
             )
         )
-        shape = (self._capacity.prefill_image_tokens(prefill.length), *like.features.shape[1:])
+        shape = (self._sizes.prefill_image_tokens(prefill.length), *like.features.shape[1:])
 
         def features_on(index: Any) -> np.ndarray:
             replica, place = index[0].start or 0, index[1].start or 0
@@ -152,23 +152,23 @@ class Sampler:
         features = jax.make_array_from_callback(whole, sharding, features_on)
         self._cache = programs.prefill(self._policy, self._cache, rows, features, pages)
 
-    def _decode(self, decoding: Decoding, like: Trunk) -> Chunk:
-        scheduler, capacity, shape = self.scheduler, self._capacity, self.scheduler.shape
+    def _decode(self, params: SamplingParams, like: Trunk) -> Chunk:
+        scheduler, sizes, shape = self.scheduler, self._sizes, self.scheduler.shape
 
         def state_of(replica: int) -> Any:
             running = scheduler.replicas[replica].running
-            table = inputs.page_table(running, capacity, shape)
-            return table, inputs.slots_of(running, capacity, shape, like.positions.shape[1])
+            table = inputs.page_table(running, sizes, shape)
+            return table, inputs.slots_of(running, sizes, shape, like.positions.shape[1])
 
         table, slots = self._by_replica(state_of)
         threshold = self._everywhere(np.array(scheduler.refill_threshold, np.int32))
         self._cache, chunk = programs.decode(
-            self._policy, self._cache, table, slots, self._lookups, threshold, decoding, capacity.pass_settings
+            self._policy, self._cache, table, slots, self._lookups, threshold, params, sizes.pass_settings
         )
         return chunk
 
     def _learn_ngrams(self, ended: Sequence[Branch]) -> None:
-        if ended and self._capacity.draft_tokens:
+        if ended and self._sizes.draft_tokens:
             self._ngrams.add([branch.ids for branch in ended])
             self._lookups = self._lookups._replace(ngrams=self._everywhere(self._ngrams.cells))
 

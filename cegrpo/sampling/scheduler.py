@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from cegrpo.sampling.capacity import Capacity, DecodeShape
+from cegrpo.sampling.config import DecodeShape, SamplerConfig
 from cegrpo.sampling.replica import Branch, Group, Job, Replica
 from flaxvlm.model import AnyArray
 
@@ -35,15 +35,15 @@ class Scheduler:
         tokens: Drawn so far, in `branch_passes` passes of a live branch.
     """
 
-    def __init__(self, capacity: Capacity, replicas: int) -> None:
-        self._capacity = capacity
-        self.replicas = [Replica(capacity) for _ in range(replicas)]
-        self._shapes = capacity.decode_shapes(1)
+    def __init__(self, sizes: SamplerConfig, replicas: int) -> None:
+        self._sizes = sizes
+        self.replicas = [Replica(sizes) for _ in range(replicas)]
+        self._shapes = sizes.decode_shapes(1)
         self.tokens = self.branch_passes = self.prefilled_tokens = self.peak_pages = 0
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """A fork goes where its parent is kept, and any other job to the replica of its host that has least to do."""
-        self._shapes = self._capacity.decode_shapes(max((job.branches for job in jobs), default=1))
+        self._shapes = self._sizes.decode_shapes(max((job.branches for job in jobs), default=1))
         work = [0] * len(self.replicas)
         # Short trunks first: they tend to have the most left to generate.
         for job in sorted(jobs, key=lambda job: len(job.trunk)):
@@ -71,7 +71,7 @@ class Scheduler:
         if not any(replica.waiting for replica in self.replicas):
             return 0
         running = sum(len(replica.running) for replica in self.replicas)
-        return max(running - max(len(self.replicas) * self._capacity.slots // 8, 1), 0)
+        return max(running - max(len(self.replicas) * self._sizes.slots // 8, 1), 0)
 
     def fill(self) -> list[Prefill]:
         rows = [self._pack(replica.fill(self._shapes[-1].groups)) for replica in self.replicas]
@@ -79,7 +79,7 @@ class Scheduler:
         prefills = []
         for turn in range(max(map(len, rows))):
             together = [own[turn] if turn < len(own) else [] for own in rows]
-            prefills.append(Prefill(self._capacity.prefill_length(max(map(self._tokens, together))), together))
+            prefills.append(Prefill(self._sizes.prefill_length(max(map(self._tokens, together))), together))
             self.prefilled_tokens += sum(len(group.trunk) - 1 for row in together for group in row)
         return prefills
 
@@ -104,12 +104,12 @@ class Scheduler:
 
     def _pack(self, groups: Sequence[Group]) -> list[list[Group]]:
         """Each trunk, longest first, goes into the first row that has room for it and its image."""
-        length = self._capacity.prefill_length(self._capacity.prefill_tokens)
+        length = self._sizes.prefill_length(self._sizes.prefill_tokens)
         rows: list[list[Group]] = []
         for group in sorted(groups, key=lambda group: -len(group.trunk)):
             for row in rows:
                 tokens, images = self._tokens([*row, group]), sum(len(each.trunk.image_at) for each in (*row, group))
-                if tokens <= length and images <= self._capacity.prefill_image_tokens(length):
+                if tokens <= length and images <= self._sizes.prefill_image_tokens(length):
                     row.append(group)
                     break
             else:
@@ -118,4 +118,4 @@ class Scheduler:
 
     def _tokens(self, row: Sequence[Group]) -> int:
         """Each trunk starts a page."""
-        return self._capacity.page_tokens * sum(self._capacity.pages_for(len(group.trunk) - 1) for group in row)
+        return self._sizes.page_tokens * sum(self._sizes.pages_for(len(group.trunk) - 1) for group in row)

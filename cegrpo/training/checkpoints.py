@@ -16,7 +16,8 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from cegrpo import hosts, paths
+from cegrpo.runtime import files, multihost
+from cegrpo.runtime.errors import StorageError, UserError
 
 FORMAT = 1
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Checkpoints:
     # deletes the last whole checkpoint, and on a pod it holds the error back until the other hosts have timed out.
 
     def __init__(self, folder: str | os.PathLike[str], read_only: bool = False) -> None:
-        self._folder, self._read_only = paths.locate(folder), read_only
+        self._folder, self._read_only = files.locate(folder), read_only
         self._whole: int | None = None
         self._survey()
         options: dict[str, Any] = {
@@ -73,12 +74,12 @@ class Checkpoints:
         """Copies `tree` off the devices, and writes it in the background. The one before is deleted afterwards."""
         self.wait()
         if self._read_only or (self._whole is not None and step <= self._whole):
-            raise ValueError(f"Cannot save step {step} in {self._folder}, which is read-only or has come as far")
+            raise UserError(f"Cannot save step {step} in {self._folder}, which is read-only or has come as far")
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(_by_name(tree)),
             notes=ocp.args.JsonSave({"format": FORMAT, **notes}),
         )
-        with hosts.deadline("starting a save"), self._explained(step):
+        with multihost.deadline("starting a save"), self._explained(step):
             self._orbax.save(self._folder / str(step), args=items, force=True)
         self._saving = step, self._background.submit(self._finish, step)
 
@@ -96,7 +97,7 @@ class Checkpoints:
     def notes(self) -> dict[str, Any]:
         notes = self._restore(notes=ocp.args.JsonRestore())["notes"]
         if notes["format"] != FORMAT:
-            raise ValueError(f"{self._folder} has format {notes['format']}, and this cegrpo reads {FORMAT}: upgrade it")
+            raise UserError(f"{self._folder} has format {notes['format']}, and this cegrpo reads {FORMAT}: upgrade it")
         return notes
 
     def restore(self, like: T) -> T:
@@ -109,8 +110,8 @@ class Checkpoints:
     def _restore(self, **items: Any) -> Any:
         self.wait()
         if self._whole is None:
-            raise FileNotFoundError(f"{self._folder} has no checkpoint")
-        with hosts.deadline("restoring a checkpoint"):
+            raise UserError(f"{self._folder} has no checkpoint")
+        with multihost.deadline("restoring a checkpoint"):
             return self._orbax.restore(self._folder / str(self._whole), args=ocp.args.Composite(**items))
 
     def _finish(self, step: int) -> None:
@@ -127,7 +128,7 @@ class Checkpoints:
         """Older checkpoints, and what is left of saves and deletions that were cut short."""
         if self._read_only or jax.process_index():
             return
-        for name in paths.names(self._folder):
+        for name in files.names(self._folder):
             if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", name) and name != str(self._whole):
                 (self._folder / name).rmtree(missing_ok=True)
 
@@ -145,12 +146,14 @@ class Checkpoints:
             full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
             cause = "the disk is full" if full else f"a write failed ({str(error).partition(' [')[0] or repr(error)})"
             left = "There is none from before" if self._whole is None else f"That of step {self._whole} is still whole"
-            raise OSError(f"Cannot save the checkpoint of step {step} in {self._folder}: {cause}. {left}") from error
+            raise StorageError(
+                f"Cannot save the checkpoint of step {step} in {self._folder}: {cause}. {left}"
+            ) from error
 
 
 def saved_step(folder: str | os.PathLike[str]) -> int:
     """The step of the checkpoint in a folder, or 0 if there is none."""
-    return _last_whole(paths.locate(folder)) or 0
+    return _last_whole(files.locate(folder)) or 0
 
 
 def _last_whole(folder: epath.Path) -> int | None:
@@ -158,8 +161,8 @@ def _last_whole(folder: epath.Path) -> int | None:
 
     Its own listing takes a failed request for a missing checkpoint, which would start a stage afresh.
     """
-    for step in sorted((int(name) for name in paths.names(folder) if name.isdecimal()), reverse=True):
-        if not paths.in_bucket(folder) or "commit_success.txt" in paths.names(folder / str(step)):
+    for step in sorted((int(name) for name in files.names(folder) if name.isdecimal()), reverse=True):
+        if not files.in_bucket(folder) or "commit_success.txt" in files.names(folder / str(step)):
             return step
     return None
 

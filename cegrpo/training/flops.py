@@ -15,9 +15,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from cegrpo.training.chips import chip_of
-from cegrpo.trees import Tree, Trunk
-from flaxvlm.layers import is_matrix, select, trained
+from cegrpo.types import Tree, Trunk
 from flaxvlm.model import LanguageModel
+from flaxvlm.params import is_matrix, select, trainable
 
 
 def training(policy: LanguageModel, trees: Iterable[Tree]) -> int:
@@ -29,9 +29,9 @@ def training(policy: LanguageModel, trees: Iterable[Tree]) -> int:
         for branch, depth in tree.walk():
             tokens += len(branch.ids)
             pairs += visible_pairs(trunk + depth, len(branch.ids))
-            scored += len(branch.ids) * bool(branch.weight or branch.kl_weight)
+            scored += len(branch.ids) * bool(branch.weight or branch.scale)
     counts = (tokens, scored, images)
-    return 2 * matmuls(policy, *counts) + matmuls(trained(policy), *counts) + 3 * attention(policy, pairs)
+    return 2 * matmuls(policy, *counts) + matmuls(trainable(policy), *counts) + 3 * attention(policy, pairs)
 
 
 def prefill(policy: LanguageModel, trunks: Iterable[Trunk]) -> int:

@@ -1,143 +1,202 @@
-"""From hidden states to the loss and back, a chunk of targets at a time, and only as far as there is loss."""
+"""What a step minimizes, token by token. Weights hold all normalization, so losses add up under any packing.
 
-import math
+A loss takes `(tokens, settings)` and gives each token's loss, perhaps with a dict of metrics of the same shape. It is
+called on pieces of a batch, so it must treat each token by itself.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Float
 
-from cegrpo.sampling.tokens import log_softmax
-from cegrpo.training.objective import PerToken, Terms, Totals, totals_of
-from cegrpo.training.optimizer import sharded
+from cegrpo.runtime.errors import UserError
 from cegrpo.training.packing import Batch
-from flaxvlm.layers import fill, map_weights, trained
-from flaxvlm.model import LanguageModel
-from flaxvlm.sharding import constrain, copies, row_shards
+from flaxvlm.model import AnyArray
 
-LOGITS_PER_ROW = 1 << 27  # Half a gigabyte of float32 at a time.
-LONGEST_CHUNK = 512
-# In bfloat16, adding a chunk's gradient to the head's takes as long as the matmuls of 500 tokens. So a device with
-# fewer rows than this takes longer chunks, as if it had as many.
-BFLOAT16_ROWS = 4
-
-Hidden = Float[Array, "rows length width"]
-Allowed = Bool[Array, " vocab"]
-T = TypeVar("T")
+PerToken = Float[Array, "rows length"]
 
 
-def hidden_states(policy: LanguageModel, batch: Batch, remat: bool = False) -> Hidden:
-    """In the order of the batch's targets."""
-    return jnp.take_along_axis(policy(batch.inputs, remat)[0], batch.at[..., None], 1)
+class Tokens(NamedTuple):
+    """What a loss sees. Whatever it gives for padding, or for a token that is not trained on, is dropped.
 
-
-def target_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: float | Array) -> PerToken:
-    """Each target's log-probability as the sampler defines it, and 0 where there is no weight. All logits at once."""
-    return _score(policy, hidden_states(policy, batch), batch, allowed, temperature)
-
-
-def chunked_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: Array) -> PerToken:
-    """The same in bounded memory, and with no gradient."""
-    hidden = hidden_states(policy, batch)
-    policy = _with_copied_head(policy, len(hidden), hidden.dtype)
-
-    def visit(_: None, chunk: Batch, hidden: Hidden) -> tuple[None, PerToken]:
-        return None, _score(policy, hidden, chunk, allowed, temperature)
-
-    return _over_chunks(visit, None, jnp.zeros(batch.at.shape), batch, (hidden,), len(allowed))[1]
-
-
-def head_gradients(
-    sums: tuple[LanguageModel, Totals],
-    policy: LanguageModel,
-    hidden: Hidden,
-    batch: Batch,
-    others: tuple[PerToken, PerToken | None],
-    allowed: Allowed,
-    terms: Terms,
-) -> tuple[tuple[LanguageModel, Totals], Hidden, PerToken]:
-    """`sums` plus the head's gradient and the batch's totals; the gradient of `hidden`; and the log-probabilities.
-
-    `others` are the old and the reference policy's. A token's loss needs no other token, so each chunk's gradient is
-    taken at once, and its logits are neither stored nor computed again.
+    Attributes:
+        logprobs: Under the policy, after the temperature. Gradients flow through these, the ratio and the entropies.
+        old_logprobs: Under the policy that sampled the batch. In a batch's first update they equal `logprobs`.
+        sequence_log_ratio: The mean of `logprobs - old_logprobs` over the token's branch. Its gradient is that of the
+            token's own, which adds up to the mean's where a branch has one advantage.
+        entropies: Of the policy's distribution at each token.
+        weights: The advantage times the scale.
+        scales: 1 over the normalizer, to weigh a term that needs no advantage.
     """
-    name, policy = _head_name(policy), _with_copied_head(policy, len(hidden), hidden.dtype)
 
-    def head_of(weights: LanguageModel) -> LanguageModel:
-        return map_weights(lambda path, param: param[...] if name in path else None, trained(weights))
-
-    def loss_of(head: LanguageModel, hidden: Hidden, chunk: Batch, others: Any) -> tuple[Array, Any]:
-        logprobs = _score(fill(head, policy), hidden, chunk, allowed, terms.temperature)
-        totals = totals_of(logprobs, others[0], others[1], chunk, terms)
-        return totals.loss, (totals, logprobs)
-
-    def visit(sums: Any, chunk: Batch, hidden: Hidden, others: Any) -> Any:
-        gradient = jax.grad(loss_of, (0, 1), has_aux=True)
-        (d_head, d_hidden), (totals, logprobs) = gradient(head_of(policy), hidden, chunk, others)
-        return (optax.tree.add(sums[0], d_head), sums[1].plus(totals)), (d_hidden, logprobs)
-
-    zeros = (jnp.zeros_like(hidden), jnp.zeros(batch.at.shape))
-    start = head_of(_with_copied_head(optax.tree.zeros_like(sums[0]), len(hidden), jnp.float32))
-    (own, totals), (d_hidden, logprobs) = _over_chunks(
-        visit, (start, sums[1]), zeros, batch, (hidden, others), len(allowed)
-    )
-    head = jax.tree.map(lambda earlier, more: earlier + more.reshape(-1, *earlier.shape).sum(0), head_of(sums[0]), own)
-    return (fill(sharded(head), sums[0]), totals), d_hidden, logprobs
+    logprobs: PerToken
+    old_logprobs: PerToken
+    sequence_log_ratio: PerToken
+    entropies: PerToken
+    weights: PerToken
+    scales: PerToken
 
 
-def chunk_size(shape: tuple[int, ...], vocab: int, dtype: DTypeLike) -> int:
-    """The targets of each row that are scored at a time, for a batch of `shape` on the current mesh."""
-    rows, length = shape
-    most = min(LONGEST_CHUNK, 1 << (LOGITS_PER_ROW // vocab).bit_length() - 1)
-    if dtype == jnp.bfloat16:
-        most *= max(BFLOAT16_ROWS * row_shards(rows) // rows, 1)
-    return math.ceil(length / math.ceil(length / most))
+class LossParams(NamedTuple):
+    """The `settings` of a loss. They are arrays, so that SFT and RL share a program. An option that is off is None."""
+
+    temperature: AnyArray
+    clip_low: AnyArray
+    clip_high: AnyArray
+    first_update: AnyArray
+    kl: AnyArray = None
+    correction_cap: AnyArray = None
 
 
-def _head_name(policy: LanguageModel) -> str:
-    return "embed_tokens" if policy.decoder.lm_head is None else "lm_head"
+Loss = Callable[[Tokens, LossParams], Any]
 
 
-def _with_copied_head(policy: LanguageModel, rows: int, dtype: DTypeLike) -> LanguageModel:
-    """Or each chunk would cast the head, gather it, and sum its gradient over the devices."""
-    name = f"{_head_name(policy)}.weight"
-    return map_weights(lambda path, p: copies(p[...].astype(dtype), rows, "vocab") if name in path else p[...], policy)
+def clip(tokens: Tokens, settings: LossParams) -> tuple[PerToken, dict[str, Array]]:
+    """PPO's clipped surrogate."""
+    return _clipped(jnp.exp(tokens.logprobs - tokens.old_logprobs), tokens.weights, settings)
 
 
-def _scored(batch: Batch) -> Bool[Array, "rows length"]:
-    scored = jnp.asarray(batch.weights != 0)
-    return scored if batch.kl_weights is None else scored | (batch.kl_weights != 0)
+def gspo(tokens: Tokens, settings: LossParams) -> tuple[PerToken, dict[str, Array]]:
+    """GSPO (arXiv 2507.18071): the same, with one ratio for a whole branch."""
+    return _clipped(jnp.exp(tokens.sequence_log_ratio), tokens.weights, settings)
 
 
-def _score(policy: LanguageModel, hidden: Hidden, batch: Batch, allowed: Allowed, temperature: Any) -> PerToken:
-    logprobs = log_softmax(policy.decoder.logits(hidden), allowed, temperature)
-    # A masked sum, unlike a gather, needs no more than a scalar from each shard of the vocabulary.
-    chosen = (jnp.arange(len(allowed)) == batch.targets[..., None]) & _scored(batch)[..., None]
-    return jnp.where(chosen, logprobs, 0).sum(-1)
+def cispo(tokens: Tokens, settings: LossParams) -> tuple[PerToken, dict[str, Array]]:
+    """CISPO (arXiv 2506.13585): caps the ratio as a weight, so that no token loses its gradient."""
+    ratio, cap = jax.lax.stop_gradient(jnp.exp(tokens.logprobs - tokens.old_logprobs)), 1 + settings.clip_high
+    return -jnp.minimum(ratio, cap) * tokens.weights * tokens.logprobs, {"clipped": ratio > cap}
 
 
-def _over_chunks(
-    visit: Callable[..., Any], carry: T, zeros: Any, batch: Batch, arrays: tuple[Any, ...], vocab: int
-) -> tuple[T, Any]:
-    """Scans `visit(carry, batch, *arrays)` along the rows, up to the last weight. Past it, `zeros` stay."""
-    length = batch.at.shape[1]
-    size = chunk_size(batch.at.shape, vocab, arrays[0].dtype)
-    pad = lambda x: jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))  # noqa: E731
-    no_inputs: Any = None  # They are in the rows' order, and all else is in the targets'.
-    given, zeros = jax.tree.map(pad, ((batch._replace(inputs=no_inputs), *arrays), zeros))
+def _clipped(ratio: PerToken, weights: PerToken, settings: LossParams) -> tuple[PerToken, dict[str, Array]]:
+    free = ratio * weights
+    clipped = jnp.clip(ratio, 1 - settings.clip_low, 1 + settings.clip_high) * weights
+    binds = clipped < free
+    return -jnp.where(binds, clipped, free), {"clipped": binds}
 
-    def step(index: Array, state: tuple[T, Any]) -> tuple[T, Any]:
-        def take(whole: Array) -> Array:
-            return jax.lax.dynamic_slice_in_dim(whole, index * size, size, 1)
 
-        def put(whole: Array, part: Array) -> Array:
-            return constrain(jax.lax.dynamic_update_slice_in_dim(whole, part, index * size, 1), "batch")
+LOSSES: dict[str, Loss] = {"clip": clip, "gspo": gspo, "cispo": cispo}
 
-        carry, parts = visit(state[0], *jax.tree.map(take, given))
-        return carry, jax.tree.map(put, state[1], parts)
 
-    carry, results = jax.lax.fori_loop(0, -(-_scored(batch).sum(1).max() // size), step, (carry, zeros))
-    return carry, jax.tree.map(lambda whole: whole[:, :length], results)
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """RL's loss, or with no `clip_range` SFT's weighted likelihood.
+
+    SFT takes one update a batch, where the ratio is 1 and the gradient of `clip` is the likelihood's. So it runs RL's
+    default program, which takes minutes to compile.
+
+    Attributes:
+        clip_range: Below and above 1.
+        kl: The coefficient of the KL divergence from a reference policy.
+        correction_cap: Unless 0, each token's weight is multiplied by its probability under the trainer's old policy
+            over that under the sampler's, up to this cap.
+    """
+
+    temperature: float = 1.0
+    clip_range: tuple[float, float] | None = None
+    kl: float = 0.0
+    correction_cap: float = 0.0
+    function: Loss = clip
+
+    def params(self, first_update: bool) -> LossParams:
+        low, high = self.clip_range or (0, 0)
+        kl = np.float32(self.kl) if self.kl else None
+        cap = np.float32(self.correction_cap) if self.correction_cap else None
+        return LossParams(
+            np.float32(self.temperature), np.float32(low), np.float32(high), np.bool_(first_update), kl, cap
+        )
+
+
+class Earlier(NamedTuple):
+    """What passes before this one found. Each that the loss does not need is None, but for the first."""
+
+    old_logprobs: PerToken  # Unread in a first update.
+    reference_logprobs: PerToken | None = None
+    sequence_log_ratio: PerToken | None = None
+
+
+class LossMetrics(NamedTuple):
+    """Sums over the tokens with a weight. The gap is between the sampler's log-probabilities and the trainer's."""
+
+    loss: Array  # With the KL term.
+    likelihood_loss: Array
+    kl: Array
+    tokens: Array
+    gap: Array
+    gap_max: Array
+    own: dict[str, Array]  # The loss function's.
+
+    @classmethod
+    def zero(cls, function: Loss) -> "LossMetrics":
+        zero = jnp.zeros(())
+        own = dict.fromkeys(inspect_loss(function).metrics, zero)
+        return cls(zero, zero, zero, jnp.zeros((), jnp.int32), zero, zero, own)
+
+    def plus(self, other: "LossMetrics") -> "LossMetrics":
+        return jax.tree.map(jnp.add, self, other)._replace(gap_max=jnp.maximum(self.gap_max, other.gap_max))
+
+
+class LossFacts(NamedTuple):
+    metrics: tuple[str, ...]
+    uses_sequences: bool  # Which takes a forward pass of its own, from the second update on.
+
+
+@functools.cache
+def inspect_loss(function: Loss) -> LossFacts:
+    """Traces a loss on made-up shapes, so that a wrong one fails before anything is sampled."""
+    shape = (2, 3)
+    tokens = Tokens._make([jax.ShapeDtypeStruct(shape, jnp.float32)] * len(Tokens._fields))
+    trace = jax.make_jaxpr(functools.partial(_call, function), return_shape=True)
+    program, (losses, metrics) = trace(tokens, LossConfig().params(first_update=True))
+    for name, array in {"loss": losses, **metrics}.items():
+        if getattr(array, "shape", None) != shape:
+            raise UserError(f"rl.loss must give its {name} for each token, in the shape of tokens.logprobs: do not sum")
+    sequences = program.jaxpr.invars[Tokens._fields.index("sequence_log_ratio")]
+    inputs = [*(value for equation in program.eqns for value in equation.invars), *program.jaxpr.outvars]
+    return LossFacts(tuple(metrics), any(value is sequences for value in inputs))
+
+
+def loss_and_metrics(
+    function: Loss, logprobs: PerToken, entropies: PerToken, earlier: Earlier, batch: Batch, params: LossParams
+) -> LossMetrics:
+    """On a piece of a batch. Inputs are masked before any arithmetic, as 0 times an infinity would be NaN."""
+    weights, has_weight, scored = jnp.asarray(batch.weights), jnp.asarray(batch.weights != 0), batch.scored
+    fixed = jax.lax.stop_gradient(logprobs)
+    old = jnp.where(scored & ~params.first_update, earlier.old_logprobs, fixed)
+    sequence_log_ratio = logprobs - fixed
+    if earlier.sequence_log_ratio is not None:
+        sequence_log_ratio += earlier.sequence_log_ratio
+    corrected = weights
+    if params.correction_cap is not None:
+        correction = jnp.exp(jnp.where(has_weight, old - batch.sampled_logprobs, 0))
+        corrected = weights * jnp.minimum(correction, params.correction_cap)
+
+    tokens = Tokens(logprobs, old, sequence_log_ratio, entropies, corrected, jnp.asarray(batch.scales))
+    losses, metrics = _call(function, tokens, params)
+    loss, kl = jnp.where(scored, losses, 0).sum(), jnp.zeros(())
+    if earlier.reference_logprobs is not None:
+        kl = kl_loss(logprobs, earlier.reference_logprobs, tokens.scales)
+        loss += params.kl * kl
+
+    gap = jnp.where(has_weight, jnp.abs(logprobs - batch.sampled_logprobs), 0)
+    own = {name: jnp.where(has_weight, values, 0).sum(dtype=jnp.float32) for name, values in metrics.items()}
+    return LossMetrics(loss, likelihood_loss(logprobs, weights), kl, has_weight.sum(), gap.sum(), gap.max(), own)
+
+
+def likelihood_loss(logprobs: PerToken, weights: PerToken) -> Float[Array, ""]:
+    return -(weights * logprobs).sum()
+
+
+def kl_loss(logprobs: PerToken, reference: PerToken, scales: PerToken) -> Float[Array, ""]:
+    """The k3 estimator, r - log r - 1, where r is the reference's probability over the policy's."""
+    log_ratio = jnp.where(scales != 0, reference - logprobs, 0)
+    return (scales * (jnp.expm1(log_ratio) - log_ratio)).sum()
+
+
+def _call(function: Loss, tokens: Tokens, params: LossParams) -> tuple[PerToken, dict[str, Array]]:
+    given = function(tokens, params)
+    return given if isinstance(given, tuple) else (given, {})

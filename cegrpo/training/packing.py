@@ -10,27 +10,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from cegrpo import hosts
-from cegrpo.rows import empty_row, stack, write_trunk
-from cegrpo.trees import Branch, Tree, Trunk
+from cegrpo.sampling.rows import empty_row, stack, write_trunk
+from cegrpo.types import Branch, Tree, Trunk
 from flaxvlm.model import Inputs
 
 
 class Batch(NamedTuple):
-    """Packed rows. The arrays after `inputs` list each row's tokens with either weight first, and then the rest."""
+    """Packed rows. The arrays after `inputs` list each row's scored tokens first, and then the rest."""
 
     inputs: Inputs
-    at: Int[np.ndarray, "rows length"]  # The place in the row that predicts the target.
+    target_index: Int[np.ndarray, "rows length"]  # The place in the row that predicts the target.
     targets: Int[np.ndarray, "rows length"]
     weights: Float[np.ndarray, "rows length"]
+    scales: Float[np.ndarray, "rows length"]
     sampled_logprobs: Float[np.ndarray, "rows length"]
-    kl_weights: Float[np.ndarray, "rows length"] | None = None  # Only for an objective with a KL term.
+    sequences: Int[np.ndarray, "rows length"]  # A number for each response, among this host's.
+
+    @property
+    def scored(self) -> Bool[np.ndarray, "rows length"]:
+        return (self.weights != 0) | (self.scales != 0)
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
+class BatchShape:
     """One compiled shape of a micro-batch."""
 
     rows: int  # On each host.
@@ -46,18 +50,42 @@ class Part(NamedTuple):
     size: int
 
 
-def pack(trees: Sequence[Tree], shapes: Sequence[Shape], kl: bool = False) -> Iterator[Batch]:
+class Needs(NamedTuple):
+    """What a host tells the others of its trees, so that all pack alike.
+
+    Attributes:
+        rows: Those that it would fill, in each shape that can hold its trees.
+        like: A trunk without its features, from which a host with no trees learns the shapes of padding.
+    """
+
+    rows: dict[BatchShape, int]
+    like: Trunk | None
+    tokens: int
+
+
+def needs_of(trees: Sequence[Tree], shapes: Sequence[BatchShape]) -> Needs:
+    rows = {shape: len(rows) for shape, rows in plans(trees, shapes).items()}
+    like = dataclasses.replace(trees[0].trunk, features=trees[0].trunk.features[:0]) if trees else None
+    return Needs(rows, like, sum(map(num_tokens, trees)))
+
+
+def pack(trees: Sequence[Tree], shapes: Sequence[BatchShape], all_hosts: Sequence[Needs] = ()) -> list[Batch]:
     """Micro-batches that hold all of this host's `trees`. Every host gets as many, of one shape, if only of padding."""
-    own = plans(trees, shapes)
-    like = [dataclasses.replace(tree.trunk, features=tree.trunk.features[:0]) for tree in trees[:1]]
-    everyone = hosts.gather(({shape: len(rows) for shape, rows in own.items()}, like), "choosing the rows' length")
-    shape, count = fewest_places([needs for needs, _ in everyone])
-    rows, like = own[shape] + [[]] * (count - len(own[shape])), [trunk for _, trunks in everyone for trunk in trunks]
-    for start in range(0, count, shape.rows):
-        yield stack([_fill(row, shape, like[0], kl) for row in rows[start : start + shape.rows]])
+    all_hosts = all_hosts or [needs_of(trees, shapes)]
+    like = next((needs.like for needs in all_hosts if needs.like is not None), None)
+    if like is None:
+        return []
+    shape, count = cheapest_shape([needs.rows for needs in all_hosts])
+    rows = _plan(trees, shape)
+    rows += [[]] * (count - len(rows))
+    sequences: dict[object, int] = {}
+    return [
+        stack([_fill(row, shape, like, sequences) for row in rows[start : start + shape.rows]])
+        for start in range(0, count, shape.rows)
+    ]
 
 
-def plans(trees: Sequence[Tree], shapes: Sequence[Shape]) -> dict[Shape, list[list[Part]]]:
+def plans(trees: Sequence[Tree], shapes: Sequence[BatchShape]) -> dict[BatchShape, list[list[Part]]]:
     """The rows of `trees` in each shape that can hold them."""
     path = max((len(tree.trunk) - 1 + at + len(branch.ids) for tree in trees for branch, at in tree.walk()), default=0)
     image = max((len(tree.trunk.image_at) for tree in trees), default=0)
@@ -67,18 +95,18 @@ def plans(trees: Sequence[Tree], shapes: Sequence[Shape]) -> dict[Shape, list[li
     return found
 
 
-def fewest_places(needs: Sequence[Mapping[Shape, int]]) -> tuple[Shape, int]:
+def cheapest_shape(needs: Sequence[Mapping[BatchShape, int]]) -> tuple[BatchShape, int]:
     """From the rows that each host needs in each shape, the cheapest shape that suits all, and its rows on each."""
     counts = {shape: max(host[shape] for host in needs) for shape in needs[0] if all(shape in host for host in needs)}
     return min(counts.items(), key=lambda item: (item[1] * item[0].length, item[0].length))
 
 
-def places(tree: Tree) -> int:
+def num_tokens(tree: Tree) -> int:
     """The room that a tree takes in a row."""
     return len(tree.trunk) - 1 + sum(len(branch.ids) for branch, _ in tree.walk())
 
 
-def _plan(trees: Sequence[Tree], shape: Shape) -> list[list[Part]]:
+def _plan(trees: Sequence[Tree], shape: BatchShape) -> list[list[Part]]:
     """Puts each tree, longest first, in the emptiest row that has room, so that all devices get like loads."""
     parts = sorted((part for tree in trees for part in _split(tree, shape.length)), key=lambda part: -part.size)
     count = math.ceil(sum(part.size for part in parts) / shape.length / shape.rows) * shape.rows
@@ -116,23 +144,28 @@ def _split(tree: Tree, room: int) -> Iterator[Part]:
         yield Part(tree.trunk, taken, size)
 
 
-def _fill(parts: Sequence[Part], shape: Shape, like: Trunk, kl: bool) -> Batch:
+def _fill(parts: Sequence[Part], shape: BatchShape, like: Trunk, numbers: dict[object, int]) -> Batch:
+    """One row. `numbers` has the number of each sequence so far, and gains those of this row."""
     row = empty_row(shape.length, shape.image_tokens, like)
-    targets, (weights, kl_weights, logprobs) = np.zeros(shape.length, np.int32), np.zeros((3, shape.length), np.float32)
+    targets, sequences = np.zeros((2, shape.length), np.int32)
+    weights, scales, logprobs = np.zeros((3, shape.length), np.float32)
     start = slot = 0
     for trunk, branches, size in parts:
         span, stop = write_trunk(row, trunk, start, slot), start + size
         row.end[start:stop], slot = stop, slot + len(trunk.image_at)
-        path: list[tuple[slice, int]] = []
+        path: list[tuple[slice, int]] = []  # The places and depths of the branches above the next one.
         for branch, depth in branches:
             span = slice(span.stop, span.stop + len(branch.ids))
             while path and path[-1][1] >= depth:
-                row.end[path.pop()[0]] = span.start
-            row.ids[span] = np.append(targets[path[-1][0].stop - 1] if path else trunk.ids[-1], branch.ids[:-1])
+                finished, _ = path.pop()
+                row.end[finished] = span.start
+            before = targets[path[-1][0].stop - 1] if path else trunk.ids[-1]
+            row.ids[span] = np.append(before, branch.ids[:-1])
             row.positions[span] = trunk.positions[-1] + depth + np.arange(len(branch.ids))[:, None]
-            targets[span], weights[span], kl_weights[span] = branch.ids, branch.weight, kl * branch.kl_weight
+            targets[span], weights[span], scales[span] = branch.ids, branch.weight, branch.scale
             logprobs[span] = 0 if branch.logprobs is None else branch.logprobs
+            sequences[span] = numbers.setdefault(branch if branch.sequence is None else branch.sequence, len(numbers))
             path.append((span, depth))
         start = stop
-    at = np.argsort((weights == 0) & (kl_weights == 0), kind="stable").astype(np.int32)
-    return Batch(row, at, targets[at], weights[at], logprobs[at], kl_weights[at] if kl else None)
+    order = np.argsort((weights == 0) & (scales == 0), kind="stable").astype(np.int32)
+    return Batch(row, order, targets[order], weights[order], scales[order], logprobs[order], sequences[order])

@@ -3,6 +3,6 @@
 The names in `__all__` are public. Everything else, the attributes of what they return included, is private.
 """
 
-from flaxvlm.pretrained import export, load, load_processor
+from flaxvlm.hf import export, load, load_processor
 
 __all__ = ["export", "load", "load_processor"]

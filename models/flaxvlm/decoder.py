@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from flaxvlm.blocked import SAVED
-from flaxvlm.layers import Linear, RMSNorm, Table
+from flaxvlm.attention.xla import SAVED
+from flaxvlm.layers import Embedding, Linear, RMSNorm
 from flaxvlm.rotary import Rotary, Rotation
-from flaxvlm.sharding import constrain, copies, row_shards
+from flaxvlm.sharding import constrain, replicate_per_shard, row_shards
 
 # (layer index, queries, keys, values) -> attended values. The caller decides what a query sees: a tree, or a cache.
 Attend = Callable[[Array, Array, Array, Array], Array]
@@ -88,21 +88,21 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """`layers` is one stacked `Layer`, or for decoding a list of them, which `layers.unstack` makes."""
+    """`layers` is one stacked `Layer`, or for decoding a list of them, which `params.unstack` makes."""
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
-        self.embed_tokens = Table(config.vocab_size, config.width, ("vocab", "embed"))
+        self.embed_tokens = Embedding(config.vocab_size, config.width, ("vocab", "embed"))
         self.layers: Layer | nnx.List[Layer] = Layer(config)
         self.norm = RMSNorm(config.width, config.epsilon)
-        self.lm_head = None if config.tied else Table(config.vocab_size, config.width, ("vocab", "embed"))
+        self.lm_head = None if config.tied else Embedding(config.vocab_size, config.width, ("vocab", "embed"))
 
     def embed(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length width"]:
         table = self.embed_tokens
         if ids.size <= UNSORTED_IDS or row_shards(len(ids)) == 1:
             x = table.weight[...][ids]
         else:
-            own = copies(table.weight[...], len(ids), "vocab")
+            own = replicate_per_shard(table.weight[...], len(ids), "vocab")
             x = jax.vmap(operator.getitem)(own, ids.reshape(len(own), -1)).reshape(*ids.shape, -1)
         return (x if table.adapter is None else x + table.adapter.rows(ids)).astype(self.norm.weight.dtype)
 

@@ -13,7 +13,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from flaxvlm.layers import Linear, Table, map_weights, trained, weight
+from flaxvlm.layers import Embedding, Linear
+from flaxvlm.params import map_weights, trainable, weight
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ def adapted(abstract: T, rank: int, alpha: float, token_ids: tuple[int, ...] = (
             node.set_metadata(frozen=True)
         elif isinstance(node, Linear):
             node.adapter = LowRank(node.weight, rank, alpha / rank)
-        elif isinstance(node, Table) and token_ids:
+        elif isinstance(node, Embedding) and token_ids:
             node.adapter = TokenRows(node.weight, token_ids)
     return model
 
@@ -78,14 +79,14 @@ def initial_adapters(like: T, seed: int) -> T:
             param.shape, param.get_value().sharding, values.astype(param.dtype).__getitem__
         )
 
-    return map_weights(initial, trained(like))
+    return map_weights(initial, trainable(like))
 
 
 def merged(model: T) -> T:
     """The same function with no adapters, for `export`. Each tensor is summed in float32 only when it is read."""
     whole: Any = map_weights(lambda _, param: param.get_value(), model)
     for _, node in list(nnx.iter_graph(whole)):
-        if isinstance(node, Linear | Table) and node.adapter is not None:
+        if isinstance(node, Linear | Embedding) and node.adapter is not None:
             node.weight.set_value(_Sum(node.weight.get_value(), node.adapter))
             node.adapter = nnx.data(None)
     return whole

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from flaxvlm.attention import attention
-from flaxvlm.layers import weight
+from flaxvlm.params import weight
 
 
 def cut(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flaxvlm.decoder import DecoderConfig
+from flaxvlm.errors import ModelError, ModelNotFoundError
 from flaxvlm.rotary import Rotary, frequencies
 
 Json = dict[str, Any]
@@ -12,7 +13,7 @@ Json = dict[str, Any]
 
 def require(section: Json, key: str, value: Any) -> None:
     if section.get(key, value) != value:
-        raise ValueError(f"config.json has {key}={section[key]!r}, but only {value!r} is supported")
+        raise ModelError(f"config.json has {key}={section[key]!r}, but only {value!r} is supported")
 
 
 def rope_settings(text: Json) -> Json:
@@ -22,7 +23,7 @@ def rope_settings(text: Json) -> Json:
     if rope.get("type") != "mrope":  # The older name of rope_type, under which "mrope" means no scaling too.
         require(rope, "type", "default")
     if rope["rope_theta"] is None:
-        raise ValueError("config.json states no rope_theta, and versions of transformers differ on its default")
+        raise ModelError("config.json states no rope_theta, and versions of transformers differ on its default")
     return rope
 
 
@@ -53,7 +54,7 @@ def image_settings(folder: Path) -> tuple[dict[str, Json], list[Json]]:
     files = {name: json.loads((folder / name).read_bytes()) for name in names if (folder / name).exists()}
     copies = list(filter(None, [files.get(names[0], {}).get("image_processor"), files.get(names[1])]))
     if not copies:
-        raise FileNotFoundError(f"{folder} has no {names[1]}")
+        raise ModelNotFoundError(f"{folder} has no {names[1]}")
     return files, copies
 
 

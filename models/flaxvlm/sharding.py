@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from flaxvlm.errors import ModelError
+
 Axes = tuple[str | None, ...]
 
 AXES = ("data", "fsdp", "tensor")
@@ -31,14 +33,14 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1, devices: Sequence[
     try:
         data, fsdp, tensor = np.empty(len(devices) // slices).reshape(data, fsdp, tensor).shape
     except ValueError:
-        raise ValueError(
+        raise ModelError(
             f"A mesh of data={data}, fsdp={fsdp}, tensor={tensor} does not fit {len(devices) // slices} device(s)"
         ) from None
     shape, hosts = (slices * data, fsdp, tensor), len({device.process_index for device in devices})
     if hosts == 1:
         return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
     if len(devices) // hosts % tensor:
-        raise ValueError(f"A mesh's tensor={tensor} must divide the {len(devices) // hosts} device(s) of a host")
+        raise ModelError(f"A mesh's tensor={tensor} must divide the {len(devices) // hosts} device(s) of a host")
     return mesh_of(sorted(devices, key=lambda device: (_slice_of(device), device.process_index, device.id)), shape)
 
 
@@ -76,6 +78,12 @@ def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(_splitting(mesh, "batch")))
 
 
+def own_rows(array: jax.Array) -> np.ndarray:
+    """This host's rows of an array that is split as a batch is."""
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return np.concatenate(jax.device_get([shards[start] for start in sorted(shards)]))
+
+
 def _splitting(mesh: Mesh | AbstractMesh, axis: str) -> tuple[str, ...] | None:
     """Without axes of size 1, as JAX writes a program's outputs. Two spellings of a layout would compile twice."""
     return tuple(name for name in RULES[axis] if mesh.shape[name] > 1) or None
@@ -93,7 +101,7 @@ def row_shards(rows: int) -> int:
     return 1 if mesh.empty or rows % shard_count(mesh, "batch") else shard_count(mesh, "batch")
 
 
-def copies(x: jax.Array, rows: int, *axes: str | None) -> jax.Array:
+def replicate_per_shard(x: jax.Array, rows: int, *axes: str | None) -> jax.Array:
     """`x` along a new first axis, once for each shard of a batch of `rows`, or as it is if there is only one.
 
     So a weight is gathered once, however often it is then used. Its gradient adds up on each device, and is summed over

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from cegrpo.credit import prefixes
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
 from commands import before_rl, untimed
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,7 @@ def rl_rows(path):
 
 def test_refreshed_prefixes_count_towards_the_budget_and_resume_exactly(cli, smoke, tmp_path):
     flags = ["--config.rl.prefixes=refresh", "--config.rl.refresh_every=2", "--config.rl.steps=99"]
-    harvest, step = RunFolder(smoke).summary()["harvest"]["tokens"], rl_rows(smoke)[0]["tokens/generated"]
+    harvest, step = Workdir(smoke).summary()["harvest"]["tokens"], rl_rows(smoke)[0]["tokens/generated"]
     resumed, unbroken = before_rl(smoke, tmp_path / "resumed"), before_rl(smoke, tmp_path / "unbroken")
     two = sum(row["tokens/generated"] for row in rl_rows(smoke))
     cli("rl", f"--workdir={resumed}", *flags, f"--config.rl.max_tokens={harvest + two + 1}")
@@ -33,7 +33,7 @@ def test_refreshed_prefixes_count_towards_the_budget_and_resume_exactly(cli, smo
         cli("rl", f"--workdir={path}", *flags, budget)
     assert len(rl_rows(resumed)) == 4
     assert rl_rows(resumed) == rl_rows(unbroken)
-    forks = [tree for tree in RunFolder(resumed).read_json("trees/000004.json") if tree["prefix"]]
+    forks = [tree for tree in Workdir(resumed).read_json("trees/000004.json") if tree["prefix"]]
     assert forks
     assert {tree["problem"] for tree in forks} <= {prefix.problem for prefix in fresh}
 
@@ -49,6 +49,6 @@ def test_online_prefixes_need_no_harvest_and_take_every_option(cli, smoke, tmp_p
     assert (first["responses"], first["updates"], "tied/prefix" in first) == (16, 2, True)
     assert first["kl"] < 1e-7 < second["kl"]
     assert max(first["logprob_gap/max"], second["logprob_gap/max"]) < 1e-4  # So each fork hangs where it was sampled.
-    speeds = {name: value for name, value in RunFolder(path).metrics()[-1].items() if name.startswith("speed/")}
+    speeds = {name: value for name, value in Workdir(path).metrics()[-1].items() if name.startswith("speed/")}
     assert len(speeds) == 3
     assert min(speeds.values()) > 0

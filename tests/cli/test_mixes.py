@@ -4,14 +4,14 @@ import hashlib
 
 import pytest
 
-from cegrpo import splits
-from cegrpo.config.defaults import defaults
+from cegrpo.config.keys import defaults
 from cegrpo.credit import prefixes
-from cegrpo.credit.groups import Start
-from cegrpo.data import mixes
+from cegrpo.data import mixtures
 from cegrpo.data.prepared import Prepared
 from cegrpo.data.prepared_writer import prepare
-from cegrpo.data.problem import DataError, Problem
+from cegrpo.runtime.errors import DataError
+from cegrpo.stages import splits
+from cegrpo.types import Problem, Prompt
 
 
 def accept(items):
@@ -129,7 +129,7 @@ def test_drawing_and_mixing_with_prefixes_read_no_row(folder, reads):
     starts = prefixes.mix(pool, cut, share=0.2, max_repeats=4)
     assert not reads
     by_id = {problem.id: problem for problem in plain}
-    assert list(starts) == [*map(Start, plain), *([Start(by_id[p.problem], p.ids) for p in cut] * 4)[:14]]
+    assert list(starts) == [*map(Prompt, plain), *([Prompt(by_id[p.problem], p.ids) for p in cut] * 4)[:14]]
     with pytest.raises(DataError, match="problem b/30"):
         prefixes.mix(pool, [prefixes.Prefix("b/30", "think", (1,))], 0.5, 4)
 
@@ -138,19 +138,19 @@ def test_a_pinned_config_keeps_its_rows_when_a_new_version_appears(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     prepare(problems("old", 3), "a", "sets", trace_filter=accept)
     config = data("sets", mix__rl=("a",), mix__sft=(), test="tfds:sets/a", validation="tfds:sets/later")
-    mixes.pin(config)
+    mixtures.pin(config)
     prepare(problems("new", 5), "a", "sets", trace_filter=accept)
     monkeypatch.chdir("/")
-    mixes.pin(config)
+    mixtures.pin(config)
     assert [len(splits.load(config, name, None).problems) for name in ("rl", "test")] == [3, 3]
     assert config.validation == "tfds:sets/later"
 
 
 @pytest.mark.parametrize("entry", ["a=0", "a=-1", "a=1.5", "a=", "A=1", "../a", "a:1=2", "a=1,b=2", "", 5, ("a", 5)])
 def test_a_bad_entry_is_a_fault_of_the_config(entry):
-    [fault] = mixes.check(data("", mix__sft=(entry,), mix__rl=("a=1", "b_2:1.0.0")))
+    [fault] = mixtures.check(data("", mix__sft=(entry,), mix__rl=("a=1", "b_2:1.0.0")))
     assert fault.startswith(f"data.mix.sft: {entry!r} is not NAME")
 
 
 def test_a_mix_names_a_data_set_once():
-    assert mixes.check(data("", mix__rl=("a=1", "a:2.0.0"))) == ["data.mix.rl names a more than once"]
+    assert mixtures.check(data("", mix__rl=("a=1", "a:2.0.0"))) == ["data.mix.rl names a more than once"]

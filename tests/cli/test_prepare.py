@@ -9,10 +9,11 @@ from PIL import Image, ImageDraw
 
 import examples
 import fake_gcs
-from cegrpo import splits
 from cegrpo.cli.main import main
 from cegrpo.data import prepared_store, prepared_writer
-from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.runtime.errors import DataError
+from cegrpo.stages import splits
+from cegrpo.types import Problem, Skipped
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ import cegrpo
 from cegrpo.cli.main import main
 from cegrpo.playground import BASE_MODEL
 from cegrpo.playground.problems import problems
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
 from commands import before_rl, untimed
 
 
 def test_a_run_leaves_its_results_metrics_and_trees(smoke):
-    folder = RunFolder(smoke)
+    folder = Workdir(smoke)
     summary, rows, config = folder.summary(), folder.metrics(), cegrpo.load_config("smoke")
     assert summary["base"]["valid"] == 0
     assert summary["sft"]["valid"] > 0.5
@@ -44,14 +44,14 @@ def test_a_run_given_more_steps_ends_as_an_unbroken_one(cli, smoke, tmp_path):
     cli("rl", f"--workdir={unbroken}", "--config.rl.steps=5")
     assert untimed(resumed)[-1]["step"] == 5
     assert untimed(resumed) == untimed(unbroken)
-    assert RunFolder(resumed).metrics()[: len(untimed(smoke))] == RunFolder(smoke).metrics()
+    assert Workdir(resumed).metrics()[: len(untimed(smoke))] == Workdir(smoke).metrics()
 
 
 def test_trajectory_grpo_with_a_users_reward_needs_no_prefixes(cli, smoke, tmp_path):
     path = before_rl(smoke, tmp_path / "grpo")
     (path / "prefixes.json").unlink()
     (tmp_path / "mine.py").write_text("def reward(response, problem, score): return 100 + score.total")
-    folder, function = RunFolder(path), f"{tmp_path / 'mine.py'}:reward"
+    folder, function = Workdir(path), f"{tmp_path / 'mine.py'}:reward"
     saved = folder.read_json("config.json")
     folder.write_json("config.json", saved | {"reward": saved["reward"] | {"function": function}})
     flags = ["--config.rl.prefix_share=0", "--config.rl.group_size=8", "--config.rl.batch_size=4"]

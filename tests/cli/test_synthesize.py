@@ -12,8 +12,8 @@ import cegrpo
 import fake_teachers
 from cegrpo.cli.main import main
 from cegrpo.data import prepared_writer, sources
-from cegrpo.data.problem import Problem
 from cegrpo.playground.problems import problems
+from cegrpo.types import Problem
 from fake_endpoint import error, in_turn, serve
 
 KEY = "sk-0123456789abcdef"

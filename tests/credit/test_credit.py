@@ -6,8 +6,8 @@ import pytest
 from cegrpo.credit import grpo, prefixes, selectors
 from cegrpo.credit.prefixes import Prefix, Response
 from cegrpo.credit.selectors import SELECTORS, Selection
-from cegrpo.data.problem import DataError, Problem
-from cegrpo.protocol.spans import Span
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Span
 
 KINDS = ["auxiliary", "think", "reference", "think", "coordinate"]
 

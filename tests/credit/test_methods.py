@@ -7,20 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cegrpo.config.defaults import defaults
+from cegrpo.config.keys import defaults
 from cegrpo.credit import gpo, grpo, grpo_ma, methods, online, vineppo, weights
-from cegrpo.credit.groups import Group, Settings, Start
+from cegrpo.credit.groups import Settings
 from cegrpo.credit.selectors import Selection
-from cegrpo.data.problem import Problem
-from cegrpo.protocol.spans import Span
-from cegrpo.sampling.requests import Completion
+from cegrpo.types import Completion, Group, Problem, Prompt, Span
 
 EVENTS = [Span("reference", 2, 4), Span("think", 4, 7)]  # Of a response of 8 tokens. Any other is invalid.
 PAIRS = Settings(group_size=2, fork_samples=2, selection=Selection(explore=0))
 
 
 def prompts(count):
-    return [Start(Problem(str(place), None, "q", "1"), place=(place,)) for place in range(count)]
+    return [Prompt(Problem(str(place), None, "q", "1"), place=(place,)) for place in range(count)]
 
 
 def completion(length, first=0):
@@ -79,7 +77,7 @@ def test_gpo_trains_new_responses_from_before_the_step_whose_value_changes_most(
     drafts = {(0,): [0], (1,): [-1]}
     values = {(0, 0, 0): [1, 0], (0, 0, 2): [1, 1], (0, 0, 4): [0, 0.5], (1, 0, 0): [1, 1]}  # +0.5, -0.75, -0.25.
     groups = gpo.credit(Script(drafts, values, {(0, 0, 2): [1, 0], (1, 0, 0): [0, 1]}), prompts(2), PAIRS)
-    assert [group.start.prefix for group in groups] == [(0, 1), ()]
+    assert [group.prompt.prefix for group in groups] == [(0, 1), ()]
     np.testing.assert_allclose([group.advantages for group in groups], [[1, -1], [-1, 1]], 1e-5)
     first, second = (outline(tree.branches) for tree in weights.trees(groups))
     assert (first, second) == ([(6, 1 / 24), (6, -1 / 24)], [(8, -1 / 32), (8, 1 / 32)])
@@ -107,7 +105,7 @@ def test_grpo_ma_takes_an_invalid_response_whole_at_its_own_reward():
 def test_online_forks_give_each_prompt_a_turn_and_hang_in_their_parents_trees():
     script = Script({(0,): [1, 0], (1,): [0, 0]}, {(0, 0, 4): [0, 1], (1, 0, 4): [1, 0]})
     groups = online.credit(script, prompts(2), PAIRS)
-    assert [group.start.kind for group in groups] == ["ordinary", "ordinary", "prefix", "prefix"]
+    assert [group.prompt.kind for group in groups] == ["ordinary", "ordinary", "prefix", "prefix"]
     mixed, tied = (outline(tree.branches) for tree in weights.trees(groups))
     assert mixed == [(4, 1 / 64, (4, 1 / 64), (4, -1 / 32), (4, 1 / 32)), (8, -1 / 64)]
     assert tied == [(4, 0, (4, 1 / 32), (4, -1 / 32))]
@@ -123,7 +121,7 @@ def test_online_forks_only_valid_responses_and_short_prefixes():
 def test_a_prompt_whose_first_response_is_invalid_keeps_its_turn(unlucky):
     other = 1 - unlucky
     script = Script({(unlucky,): [-1, 0], (other,): [1, 0]}, {(unlucky, 1, 4): [0, 1], (other, 0, 4): [0, 1]})
-    assert [group.start.place[0] for group in online.credit(script, prompts(2), PAIRS)] == [0, 1, 0, 1]
+    assert [group.prompt.path[0] for group in online.credit(script, prompts(2), PAIRS)] == [0, 1, 0, 1]
 
 
 GROUPS = [([1, 0], [5, 500]), ([1, 1], [9, 9]), ([10, 14], [1, 3])]
@@ -145,7 +143,7 @@ def test_the_papers_mean_dapos_and_dr_grpos_all_count_tied_groups(normalizer, by
 
 def test_the_kl_term_covers_tied_groups_too():
     trees = weights.trees([group(*each) for each in GROUPS], kl=True)
-    np.testing.assert_allclose([tree.branches[1].kl_weight for tree in trees], [1 / 505 / 3, 1 / 18 / 3, 1 / 4 / 3])
+    np.testing.assert_allclose([tree.branches[1].scale for tree in trees], [1 / 505 / 3, 1 / 18 / 3, 1 / 4 / 3])
     assert outline(trees[1].branches) == [(9, 0), (9, 0)]
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cegrpo.data import chat, endpoint, parallel
-from cegrpo.data.chat import Reply
-from cegrpo.data.endpoint import Client, Endpoint, EndpointError
-from cegrpo.data.parallel import in_parallel
-from cegrpo.data.problem import DataError
+from cegrpo.runtime.errors import DataError
+from cegrpo.synthesis import chat, llm_client, parallel
+from cegrpo.synthesis.chat import Reply
+from cegrpo.synthesis.llm_client import Client, Endpoint, EndpointError
+from cegrpo.synthesis.parallel import in_parallel
 from fake_endpoint import Response, completion, error, in_turn, serve, throttled, truncated
 
 KEY = "sk-proj/0123456789abcdef"
@@ -24,7 +24,7 @@ KEY = "sk-proj/0123456789abcdef"
 
 @pytest.fixture
 def connect(tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "BACKOFF", (0.001,) * 4)
+    monkeypatch.setattr(llm_client, "BACKOFF", (0.001,) * 4)
     monkeypatch.setenv("TEST_KEY", KEY + "\r\n")
     return lambda server, form="m,{},TEST_KEY", concurrency=4: Client(
         Endpoint.parse(form.format(server.url)), tmp_path, concurrency
@@ -136,7 +136,7 @@ def test_a_rate_limit_holds_back_every_thread(connect, monkeypatch):
         now[0] += seconds
 
     with serve(lambda request: arrivals.append(now[0]) or replies(request)) as server, connect(server) as client:
-        monkeypatch.setattr(endpoint, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+        monkeypatch.setattr(llm_client, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
         monkeypatch.setattr(client._stopped, "wait", wait)
         client.ask("first")
     assert [request.text for request in server.requests] == ["first", "second", "first"]
@@ -207,7 +207,7 @@ def test_a_fault_of_one_request_is_its_own(connect, response, text, cut, refused
 
 
 def test_a_server_that_refuses_everything_stops_the_job(connect, monkeypatch):
-    monkeypatch.setattr(endpoint, "MAX_REFUSALS_IN_A_ROW", 3)
+    monkeypatch.setattr(llm_client, "MAX_REFUSALS_IN_A_ROW", 3)
     no = error(400, "no")
     with serve(in_turn(no, no, "hi", no)) as server, connect(server) as client:
         assert [bool(client.ask(text).refusal) for text in "abcdee"] == [True, True, False, True, True, True]

@@ -6,7 +6,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from cegrpo.data.images import open_image
-from cegrpo.data.problem import DataError
+from cegrpo.runtime.errors import DataError
 
 
 def encoded(image, format="PNG", **options):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
-from cegrpo.data import overlap, sources
-from cegrpo.data.problem import Problem
+from cegrpo.data import decontaminate, sources
+from cegrpo.types import Problem
 
 LONG = "In triangle ABC, angle A = 80.0, AB = x + 2 and DE parallel BC. Find the size of angle CED."
 
@@ -29,7 +29,7 @@ def saved(image, format="PNG", **options):
 
 
 def found(problem, *evaluation):
-    [pairs] = overlap.Index(("test", other) for other in evaluation).pairs([problem])
+    [pairs] = decontaminate.Index(("test", other) for other in evaluation).pairs([problem])
     return [(pair.against_id, pair.by, pair.same_answer) for pair in pairs]
 
 
@@ -97,8 +97,8 @@ def test_blank_images_repeat_nothing(size):
 
 def test_pairs_by_image_are_bounded():
     image = saved(diagram(0))
-    many = [Problem(str(number), image, "Find x.", "1") for number in range(overlap.MAX_PAIRS + 5)]
-    assert len(found(many[0], *many)) == overlap.MAX_PAIRS
+    many = [Problem(str(number), image, "Find x.", "1") for number in range(decontaminate.MAX_PAIRS + 5)]
+    assert len(found(many[0], *many)) == decontaminate.MAX_PAIRS
 
 
 def test_formalgeo7k_at_half_size_against_geoqa(shared_data):
@@ -108,7 +108,7 @@ def test_formalgeo7k_at_half_size_against_geoqa(shared_data):
         return dataclasses.replace(problem, image=saved(image.resize((image.width // 2, image.height // 2)), "JPEG"))
 
     training, _ = sources.read(f"formalgeo7k:{shared_data / 'formalgeo7k'}")
-    index = overlap.Index(("geoqa", problem) for problem in sources.read(f"geoqa:{shared_data / 'geoqa'}")[0])
+    index = decontaminate.Index(("geoqa", problem) for problem in sources.read(f"geoqa:{shared_data / 'geoqa'}")[0])
     ties = json.loads((shared_data / "formalgeo7k/eval_overlap.json").read_text())["geoqa_test_same_image"]
     listed = {(problem.id, str(other)) for problem in training for other in ties.get(problem.id, [])}
     # Model-labelled: the list lacks these, each the same problem restated.

@@ -18,8 +18,9 @@ import pytest
 from PIL import Image
 
 from cegrpo.data import benchmarks, sources
-from cegrpo.data.problem import DataError, Problem
-from cegrpo.reward.grading import grade
+from cegrpo.runtime.errors import DataError
+from cegrpo.tasks.grading import grade
+from cegrpo.types import Problem
 
 _file = io.BytesIO()
 Image.new("L", (4, 4)).save(_file, "PNG")

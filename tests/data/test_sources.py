@@ -4,8 +4,9 @@ import re
 import pytest
 from PIL import Image
 
-from cegrpo.data.problem import DataError, Problem, Skipped
 from cegrpo.data.sources import read
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 ROW = {"id": "a", "image": "img/a.png", "question": "Find x°.", "answer": "B", "choices": ["40", "50"]}
 

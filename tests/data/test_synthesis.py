@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cegrpo
-from cegrpo.data import endpoint, sources, teachers
-from cegrpo.data.endpoint import Endpoint, EndpointError
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.data.synthesis import MAX_REPLY_CHARS, Settings, synthesize
-from cegrpo.protocol.trace import number_lines
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.score import Scorer
+from cegrpo.data import sources
+from cegrpo.runtime.errors import DataError
+from cegrpo.synthesis import llm_client, teachers
+from cegrpo.synthesis.llm_client import Endpoint, EndpointError
+from cegrpo.synthesis.synthesize import MAX_REPLY_CHARS, Settings, synthesize
+from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.geometry.trace import number_lines
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.types import Problem, Skipped
 from examples import ANSWER, TRACE
 from fake_endpoint import error, in_turn, serve, throttled, truncated
 
@@ -31,7 +33,7 @@ def scorer():
 
 @pytest.fixture
 def run(tmp_path, scorer, monkeypatch):
-    monkeypatch.setattr(endpoint, "BACKOFF", (0.001,) * 3)
+    monkeypatch.setattr(llm_client, "BACKOFF", (0.001,) * 3)
 
     def run(server, rows, source="source", out=tmp_path / "out", scorer=scorer, **options):
         pair = Endpoint("eye", server.url), Endpoint("brain", server.url)

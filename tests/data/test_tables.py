@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cegrpo.data import sources
-from cegrpo.data.problem import DataError, Problem, Skipped
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 ROWS = [
     {"id": "a", "question": "Find ∠x, in degrees.", "choices": ["40", "50"], "answer": "B"},

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cegrpo.data.drawing import polylines
-from cegrpo.data.problem import DataError, Problem
 from cegrpo.data.sources import read
-from cegrpo.data.warmup import geometry3k_traces
-from cegrpo.protocol.trace import parse
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.score import Scorer
+from cegrpo.runtime.errors import DataError
+from cegrpo.synthesis.geometry3k.drawing import polylines
+from cegrpo.synthesis.geometry3k.traces import geometry3k_traces
+from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.geometry.trace import parse
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.types import Problem
 
 RIGHT_ANGLE = [
     "Perpendicular(Line(A, B), Line(C, B))",

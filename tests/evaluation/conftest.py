@@ -8,17 +8,17 @@ from PIL import Image
 
 from cegrpo.cli import benchmarks
 from cegrpo.cli.main import main
-from cegrpo.config.defaults import defaults
-from cegrpo.data.problem import Skipped
+from cegrpo.config.keys import defaults
 from cegrpo.evaluation.store import Response
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.types import Skipped
 
 
 class FakeRun:
     """A run whose model is `say(problem, draw)`. A draw depends on what a real one's random numbers do."""
 
     def __init__(self, path, writes=True):
-        self.config, self.folder = defaults(), RunFolder(path, writes)
+        self.config, self.folder = defaults(), Workdir(path, writes)
         self.config.sandbox.workers, self.config.sandbox.require_isolation = 1, False
         self.chunk_size, self.step, self.weights = 4, 30, np.ones(3, np.float32)
         self.say = lambda problem, draw: f"<answer>{problem.answer}</answer>"

@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from cegrpo.data import prepared_writer
-from cegrpo.data.problem import DataError, Problem, Skipped
-from cegrpo.evaluation import markdown, pages
+from cegrpo.report import evaluations, markdown
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
 
 VERSIONS = ("Text Dominant", "Text Lite", "Vision Intensive", "Vision Dominant", "Vision Only")
 
@@ -153,7 +154,7 @@ def test_mathverse_by_version_and_beside_the_paper(run, tmp_path, quiz):
 
 
 def test_the_papers_rows_give_its_means():
-    means = [sum(column) / 9 for column in zip(*pages.PAPER.values(), strict=True)]
+    means = [sum(column) / 9 for column in zip(*evaluations.PAPER.values(), strict=True)]
     assert means == pytest.approx([67.95, 49.26, 69.55, 72.61, 76.04], abs=0.006)
 
 

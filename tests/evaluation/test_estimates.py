@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from cegrpo.analysis import estimates
 from cegrpo.evaluation import statistics
-from cegrpo.studies import estimates
 
 
 def coverage(seeds, problems, luck, fit, trials, rng):

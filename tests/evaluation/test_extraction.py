@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cegrpo.evaluation.extraction import perception, plain_answer
-from cegrpo.reward.grading import grade
+from cegrpo.tasks.grading import grade
 
 CHOICES = ("30°", "40°", "50°", "60°")
 WORK = "In triangle ABC, angle A is 50°, so option C is tempting. But it is not isosceles.\n\n"

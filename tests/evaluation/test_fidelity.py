@@ -8,8 +8,8 @@ from PIL import Image
 import fake_endpoint
 from cegrpo.playground import diagrams, facts
 from cegrpo.playground.puzzles import puzzles_by_kind
-from cegrpo.reward.sandbox import Sandbox
-from cegrpo.reward.sandbox.drawing import read_drawing
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.sandbox.drawing import read_drawing
 
 PLOT = "import matplotlib.pyplot as plt\nplt.plot([0, 1], [0, 2], 'r-', linewidth=9)"
 # The playground's triangle with BAC = 50 and ABC = 60, in other coordinates and another style.
@@ -75,9 +75,7 @@ def test_facts_are_found_in_any_drawing_of_them(sandbox, old, new, lost):
 
 
 def test_a_judge_lists_facts_and_scores_the_render(run, quiz, cli, write_rows, sandbox, monkeypatch):
-    monkeypatch.setattr(
-        "cegrpo.reward.sandbox.Sandbox", lambda **_: contextlib.nullcontext(sandbox)
-    )  # Saves its start.
+    monkeypatch.setattr("cegrpo.tasks.sandbox.Sandbox", lambda **_: contextlib.nullcontext(sandbox))  # Saves its start.
     codes = {"1": PLOT, "2": PLOT.replace("r-", "b-"), "3": "raise ValueError('|<b>')"}
     run.say = lambda problem, draw: f"<perception>{codes[problem.id]}</perception>" if problem.id in codes else ""
     run.evaluate(quiz, "--limit=4")

@@ -7,11 +7,13 @@ import types
 import numpy as np
 import pytest
 
+from cegrpo.analysis import selectors
 from cegrpo.credit.selectors import Selection
-from cegrpo.data.problem import DataError, Problem
-from cegrpo.protocol.spans import Span, event_spans
-from cegrpo.protocol.trace import render
-from cegrpo.studies import forks, tables
+from cegrpo.report import studies
+from cegrpo.runtime.errors import DataError
+from cegrpo.tasks.geometry.trace import render
+from cegrpo.tasks.spans import event_spans
+from cegrpo.types import Problem, Span
 
 EVENTS = [("reference", "1: x"), ("auxiliary", "y"), ("think", "a"), ("think", "b")]
 TRACE = render(["x"], "Go.", EVENTS, "1").encode()
@@ -47,7 +49,9 @@ def survey(starts, branches, part):
 
 def resample(*numbers):
     problems = [Problem(str(number), b"image", "?", "1") for number in numbers]
-    return forks.resample(survey, lambda ids: event_spans([bytes([i]) for i in ids]), problems, 4, Selection(1, 0), 0)
+    return selectors.resample(
+        survey, lambda ids: event_spans([bytes([i]) for i in ids]), problems, 4, Selection(1, 0), 0
+    )
 
 
 def test_the_figures_are_the_hand_worked_ones():
@@ -55,7 +59,7 @@ def test_the_figures_are_the_hand_worked_ones():
     assert [trace.candidates["paper"] for trace in traces] == [[3, 1], [2, 0], [2, 0]]
     assert all(trace.candidates["structure"] == [2, 0] for trace in traces)
     assert all({*trace.forks} == set().union(*trace.candidates.values()) for trace in traces)
-    study = forks.summarize(traces, lambda id, response: {"0": 1, "1": 3, "2": "perception"}[id])
+    study = selectors.summarize(traces, lambda id, response: {"0": 1, "1": 3, "2": "perception"}[id])
     paper, random = study["selectors"]["paper"], study["selectors"]["random"]
     by_chance = np.mean(
         [2 in t.candidates["random"] or (t.problem == "0" and 1 in t.candidates["random"]) for t in traces]
@@ -69,18 +73,18 @@ def test_the_figures_are_the_hand_worked_ones():
     aim = {name: rate["value"] for name, rate in paper["first_wrong_event"].items()}
     assert aim == {"first_at": 0, "first_near": 0.5, "either_near": 1}
     settings = {"stage": "sft", "step": 1, "problems": 4, "branches": 4}
-    crit, wrong = tables.of_selectors(json.loads(json.dumps(study | settings)))
+    crit, wrong = studies.of_selectors(json.loads(json.dumps(study | settings)))
     assert crit.rows[0][1].startswith("100.00 (") and wrong.rows[0][2].startswith("50.00 (")
 
 
 def test_without_an_oracle_or_without_a_valid_trace():
-    study = forks.summarize(resample(1)) | {"stage": "sft", "step": 1, "problems": 1, "branches": 4}
-    assert [table.title for table in tables.of_selectors(study)] == ["Forks of the sft weights, step 1"]
+    study = selectors.summarize(resample(1)) | {"stage": "sft", "step": 1, "problems": 1, "branches": 4}
+    assert [table.title for table in studies.of_selectors(study)] == ["Forks of the sft weights, step 1"]
     with pytest.raises(DataError, match="None of the 1 responses is valid"):
         resample(3)
 
 
 def test_an_event_at_the_very_start_is_no_candidate():
     spans = [Span("think", 0, 9), Span("think", STARTS[2], STARTS[3])]
-    (trace,) = forks.resample(survey, lambda ids: spans, [Problem("1", b"image", "?", "1")], 4, Selection(), 0)
+    (trace,) = selectors.resample(survey, lambda ids: spans, [Problem("1", b"image", "?", "1")], 4, Selection(), 0)
     assert [fork.tokens for fork in trace.forks.values()] == [4 * (len(TRACE) - STARTS[2])]

@@ -3,8 +3,8 @@
 import pytest
 
 import fake_endpoint
-from cegrpo.data.problem import DataError
-from cegrpo.evaluation.inputs import read_texts
+from cegrpo.evaluation.input_ablation import read_texts
+from cegrpo.runtime.errors import DataError
 
 
 @pytest.mark.parametrize("condition", ["code", "image+code", "description", "image+description"])

@@ -8,9 +8,9 @@ import pytest
 
 from cegrpo.cli.main import main
 from cegrpo.config.loading import from_dict
-from cegrpo.progress import Progress
-from cegrpo.protocol.trace import render
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.stages.progress import Progress
+from cegrpo.tasks.geometry.trace import render
 
 GRPO = {"rl.prefix_share": 0.0}
 
@@ -25,7 +25,7 @@ def write_run(sweep):
     """Problem n of 12 has 1 + n // 4 steps. SFT gets every fourth right, and RL those that `right` lists."""
 
     def write(name, settings, right=range(6), validation=(0.5, 0.75), harvest=None, problems=12, tokens=100):
-        folder = RunFolder(sweep / name)
+        folder = Workdir(sweep / name)
         folder.create(from_dict({"sft.steps": 5, "rl.steps": 4} | settings).to_dict())
         folder.write_json("finished.json", {"sft": {"steps": 5}, "rl": {"steps": 4}})
         summary = {"sft": {"step": 5}, "rl": {"step": 4}} | ({"harvest": harvest} if harvest else {})
@@ -80,7 +80,7 @@ def test_a_sweeps_runs_are_grouped_by_seed_and_named_by_method(write_run, sweep,
         for seed in range(3):
             settings = method | {"rl.seed": seed, "sampler.slots": 4 + seed}
             write_run(f"{index}-{seed}", settings, range(8 - index + seed), (0.5, 0.875 if index == 3 else 0.75))
-    RunFolder(sweep / "shared" / "sft-0123456789ab").create({})
+    Workdir(sweep / "shared" / "sft-0123456789ab").create({})
     (sweep / "notes.txt").write_text("mine")
     report = cli("compare", sweep)
     groups = by_label(report)
@@ -236,7 +236,7 @@ def test_unfinished_runs_and_repeated_seeds_are_left_out(write_run, sweep, cli):
 @pytest.mark.parametrize(("best", "tests"), [(4, {"sft", "rl", "rl_blank"}), (8, {"sft"})])
 def test_a_lengthened_run_counts_only_if_its_test_is_of_its_best_weights(write_run, sweep, cli, best, tests):
     write_run("grpo", GRPO)
-    folder = RunFolder(write_run("ce", {"rl.steps": 8}))
+    folder = Workdir(write_run("ce", {"rl.steps": 8}))
     folder.add_to_summary("rl_blank", {"step": 4})
     (folder.checkpoints("rl", "best") / str(best)).mkdir(parents=True)
     Progress(folder, from_dict(folder.read_json("config.json"))).finish("rl")

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flaxvlm import attention, blocked, flash, kernels
+from flaxvlm import attention
+from flaxvlm.attention import flash, kernels, xla
+from flaxvlm.attention.blocks import EMPTY, FULL, PARTIAL, Mosaic, Triton
 from flaxvlm.sharding import make_mesh
-from flaxvlm.sweeps import EMPTY, FULL, PARTIAL, Mosaic, Triton
 
 
 def dense(q, k, v, end, begin):
@@ -45,7 +46,7 @@ def images(length):
     ],
 )
 def test_values_and_gradients_equal_dense_attention(layout, length, block, monkeypatch):
-    monkeypatch.setattr(blocked, "QUERY_BLOCK", block)
+    monkeypatch.setattr(xla, "QUERY_BLOCK", block)
     assert_equals_dense(attention.attention, layout(length))
 
 

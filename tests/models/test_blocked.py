@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flaxvlm import blocked
+from flaxvlm.attention import xla
 
 # Two trees, the first of them two forks deep, and padding; and one short sequence.
 END = np.array(
@@ -37,10 +37,10 @@ def run(function, q, k, v, cotangent, intervals):
     ],
 )
 def test_values_and_gradients_equal_those_of_the_whole_mask(block, dim, intervals, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(blocked, "QUERY_BLOCK", block)
+    monkeypatch.setattr(xla, "QUERY_BLOCK", block)
     rng = np.random.default_rng(0)
     q, k, v, cotangent = (rng.standard_normal((2, 43, heads, dim), np.float32) for heads in (4, 2, 2, 4))
-    got = run(blocked.blocked, *(x.astype(dtype) for x in (2 * q, k, v)), cotangent, intervals)
+    got = run(xla.blocked, *(x.astype(dtype) for x in (2 * q, k, v)), cotangent, intervals)
     for actual, expected in zip(got, run(whole, 2 * q, k, v, cotangent, intervals), strict=True):
         assert actual.dtype == dtype
         np.testing.assert_allclose(np.asarray(actual, np.float32), expected, atol=tolerance, equal_nan=False)
@@ -48,9 +48,9 @@ def test_values_and_gradients_equal_those_of_the_whole_mask(block, dim, interval
 
 def test_a_tile_that_the_mask_leaves_empty_is_never_read(monkeypatch):
     """A masked value that was read would still spread its NaN, as a weight of 0 times NaN."""
-    monkeypatch.setattr(blocked, "QUERY_BLOCK", 8)
+    monkeypatch.setattr(xla, "QUERY_BLOCK", 8)
     x, end = np.ones((1, 24, 1, 8), np.float32), np.repeat([[24, 16, 24]], 8, 1)  # A trunk and two branches.
     poisoned = np.where(end[..., None, None] == 16, np.nan, x)
-    out, d_q, _, _ = run(blocked.blocked, x, x, poisoned, x, (end, None))
+    out, d_q, _, _ = run(xla.blocked, x, x, poisoned, x, (end, None))
     for array in (out, d_q):
         np.testing.assert_array_equal(np.isnan(array).any((2, 3)), end == 16)

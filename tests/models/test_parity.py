@@ -12,9 +12,10 @@ import safetensors.numpy
 import transformers
 
 import flaxvlm
-from flaxvlm import encoding, patches, pretrained, rotary
+from flaxvlm import hf, patches, rotary, vision
 from flaxvlm.attention import attention
-from flaxvlm.layers import LayerNorm, cast, map_weights
+from flaxvlm.layers import LayerNorm
+from flaxvlm.params import cast, map_weights
 from flaxvlm.qwen3vl import processing, vision
 from flaxvlm.sharding import make_mesh
 from parity import TOLERANCE, Port, forward, reference
@@ -70,7 +71,7 @@ def test_transformers_loads_an_export_of_changed_weights(source, dtype, request,
     source = request.getfixturevalue(source)
     port = Port.load(source)
     in_weights("", lambda weight: (0.9 * weight).astype(dtype).astype(np.float32))(port, monkeypatch.setattr)
-    monkeypatch.setattr(pretrained, "FILE_BYTES", 200_000)
+    monkeypatch.setattr(hf, "FILE_BYTES", 200_000)
     flaxvlm.export(port.model, port.processor, tmp_path, dtype)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert port.error(reference(tmp_path)) < TOLERANCE
@@ -138,9 +139,7 @@ def in_config(module, **changes):
 def in_tower_code(*replacement):
     def plant(port, patch):
         patch(*replacement)
-        patch(
-            encoding, "run_tower", jax.jit(lambda tower, patches, counts, _: tower(patches, counts), static_argnums=3)
-        )
+        patch(vision, "run_tower", jax.jit(lambda tower, patches, counts, _: tower(patches, counts), static_argnums=3))
 
     return plant
 

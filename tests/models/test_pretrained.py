@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 
 import flaxvlm
-from flaxvlm import pretrained, qwen3vl
+from flaxvlm import hf, qwen3vl
 from flaxvlm.sharding import make_mesh
 from tiny import tiny_config
 
@@ -52,7 +52,7 @@ def hub(monkeypatch, untied):
     download = mock.Mock(return_value=str(untied))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     yield download
-    pretrained._download.cache_clear()
+    hf._download.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def hub(monkeypatch, untied):
 )
 def test_published_configs_give_the_reference_counts(size, parameters, vision, tensors, shared_data):
     abstract = qwen3vl.build(read_json(shared_data / "qwen3vl" / size / "config.json"))
-    sizes = {name: math.prod(shape) for name, shape in pretrained._shapes(qwen3vl, abstract).items()}
+    sizes = {name: math.prod(shape) for name, shape in hf._shapes(qwen3vl, abstract).items()}
     assert (sum(sizes.values()), len(sizes)) == (parameters, tensors)
     assert sum(count for name, count in sizes.items() if name.startswith("model.visual.")) == vision
     assert abstract.language.decoder.config.rotary.axes == (0, 1, 2) * 20 + (0,) * 4
@@ -101,9 +101,9 @@ def test_an_export_equals_its_source(untied, processor, tmp_path):
 
 
 def test_several_files_and_back_to_one(model, processor, tmp_path):
-    with mock.patch.object(pretrained, "FILE_BYTES", 200_000):
+    with mock.patch.object(hf, "FILE_BYTES", 200_000):
         flaxvlm.export(model, processor, tmp_path / "several")
-    index = read_json(tmp_path / "several" / pretrained.INDEX)
+    index = read_json(tmp_path / "several" / hf.INDEX)
     assert len(set(index["weight_map"].values())) > 2
     assert index["metadata"]["total_size"] == sum(array.nbytes for array in jax.tree.leaves(model))
     assert_same_weights(flaxvlm.load(tmp_path / "several"), model)
@@ -210,7 +210,7 @@ def test_unsupported_models_are_refused_before_their_weights_download(edit, mess
 
 def test_a_hub_id(hub, model, untied):
     assert flaxvlm.load_processor("owner/name").folder == untied
-    hub.assert_called_once_with("owner/name", allow_patterns=pretrained.SIDE_FILES)
+    hub.assert_called_once_with("owner/name", allow_patterns=hf.SIDE_FILES)
     assert_same_weights(flaxvlm.load("owner/name"), model)
     assert "*.safetensors" in hub.call_args.kwargs["allow_patterns"]
 

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 import flaxvlm
-from flaxvlm import encoding
-from flaxvlm.prompt import to_rgb
+from flaxvlm import vision
+from flaxvlm.processing import to_rgb
 from flaxvlm.qwen3vl.processing import fit_size, positions
 from flaxvlm.sharding import make_mesh
 from tiny import IDS
@@ -186,14 +186,14 @@ def test_a_photo_with_a_preview_is_a_still():
 
 
 def test_features_do_not_depend_on_the_batch(untied, monkeypatch):
-    monkeypatch.setattr(encoding, "PATCHES_PER_DEVICE", 128)
+    monkeypatch.setattr(vision, "PATCHES_PER_DEVICE", 128)
     mesh = make_mesh(devices=jax.devices()[:1])
     tower, processor = flaxvlm.load(untied, mesh).tower, flaxvlm.load_processor(untied, max_image_tokens=32)
     images = [processor.prompt("", noise(*size)).patches for size in [(64, 96), (160, 192), (96, 128), (128, 32)]]
-    together = encoding.encode_images(tower, images, mesh, np.float32)
+    together = vision.encode_images(tower, images, mesh, np.float32)
     assert [len(features) for features in together] == [6, 30, 12, 4]
     for image, features in zip(images, together, strict=True):
-        np.testing.assert_allclose(features, encoding.encode_images(tower, [image], mesh, np.float32)[0], atol=1e-5)
+        np.testing.assert_allclose(features, vision.encode_images(tower, [image], mesh, np.float32)[0], atol=1e-5)
 
 
 def test_special_tokens_in_a_question_stay_text(tokenizer):

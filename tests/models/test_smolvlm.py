@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 import flaxvlm
-from cegrpo import verification
 from cegrpo.cli.main import main
 from cegrpo.data.images import open_image
-from flaxvlm.layers import map_weights
-from flaxvlm.pretrained import abstract_model, published_model, reference_processor
+from cegrpo.tools import verify
+from flaxvlm.hf import abstract_model, published_model, reference_processor
+from flaxvlm.params import map_weights
 from flaxvlm.smolvlm import processing
 from tiny import write_tiny_smolvlm
 
@@ -86,7 +86,7 @@ def test_verify_fails_a_port_with_another_prompt(smol, picture, capsys, monkeypa
 
 
 def test_verify_names_the_extra_that_it_needs(smol, capsys, monkeypatch):
-    monkeypatch.setattr(verification.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(verify.importlib.util, "find_spec", lambda name: None)
     assert main(["verify", f"--model={smol}", "--image=any.png"]) == 1
     assert ".[verify]" in capsys.readouterr().err
 

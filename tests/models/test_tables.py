@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from flaxvlm import decoder
-from flaxvlm.layers import map_weights
+from flaxvlm.params import map_weights
 from flaxvlm.rotary import Rotary
-from flaxvlm.sharding import copies, make_mesh
+from flaxvlm.sharding import make_mesh, replicate_per_shard
 
 CONFIG = decoder.DecoderConfig(32, 1, 8, 8, 1, 1, 2, 1e-6, Rotary((1.0,), (0,)), tied=True)
 
@@ -23,7 +23,7 @@ def test_copies_of_a_table_give_its_values_and_gradient(rows, monkeypatch):
         return map_weights(lambda path, p: table if "embed" in path else jnp.ones(p.shape), decoder.Decoder(CONFIG))
 
     def ours(table):
-        return jnp.sin(holding(copies(table, rows, "vocab")).logits(holding(table).embed(ids))).sum()
+        return jnp.sin(holding(replicate_per_shard(table, rows, "vocab")).logits(holding(table).embed(ids))).sum()
 
     expected = jax.jit(jax.value_and_grad(lambda table: jnp.sin(table[ids] @ table.T).sum()))(table)
     with jax.set_mesh(make_mesh(1, 2, 2)):

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import cegrpo
-from cegrpo.playground import BASE_MODEL, lessons, pretrain, teacher
+from cegrpo.playground import BASE_MODEL, pretrain, pretrain_data, teacher
 from cegrpo.playground.figures import FIGURES, THEOREMS
 from cegrpo.playground.problems import problems
 from cegrpo.playground.puzzles import SPLITS, puzzles_by_kind
@@ -42,7 +42,7 @@ def test_splits_share_no_diagram_and_the_base_sees_no_held_out_one():
     diagrams = {split: {p.diagram_id for kind in puzzles_by_kind(split) for p in kind} for split in set(SPLITS)}
     assert len(set().union(*diagrams.values())) == sum(map(len, diagrams.values()))
     rng = np.random.default_rng(0)
-    assert {lessons.training_puzzle(rng).diagram_id for _ in range(2000)} <= diagrams["sft"] | diagrams["rl"]
+    assert {pretrain_data.training_puzzle(rng).diagram_id for _ in range(2000)} <= diagrams["sft"] | diagrams["rl"]
 
 
 def test_the_test_set_spans_the_world_and_its_questions_hold_no_value():
@@ -66,7 +66,7 @@ def test_a_right_trace_of_each_kind_earns_the_full_reward_and_a_mistaken_one_sta
 
 def test_the_base_models_lessons_hold_no_tag_and_no_plan():
     rng = np.random.default_rng(0)
-    replies = "".join(lessons.draw_lesson(phase.mix, rng).reply for phase in pretrain.PHASES for _ in range(300))
+    replies = "".join(pretrain_data.draw_lesson(phase.mix, rng).reply for phase in pretrain.PHASES for _ in range(300))
     assert "plt.text" in replies
     assert "<" not in replies
     assert "PLAN" not in replies

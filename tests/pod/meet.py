@@ -4,10 +4,11 @@ import signal
 import sys
 import time
 
-from cegrpo import hosts, load_config
+from cegrpo import load_config
 from cegrpo.cli import generate
 from cegrpo.cli.main import main
 from cegrpo.cli.stages import on_all_hosts
+from cegrpo.runtime import multihost
 
 scene, folder = sys.argv[1:]
 
@@ -16,13 +17,13 @@ def play(args):
     config = load_config("smoke")
     config.hosts.timeout_seconds = 3 if "hang" in scene else 300
     with on_all_hosts(config):
-        second = not hosts.leads()
-        hosts.gather(None, "the start", patient=True)
-        assert hosts.gather(hosts.share([1] * 7), "sharing") == [[0, 2, 4, 6], [1, 3, 5]]
+        second = not multihost.is_main()
+        multihost.allgather(None, "the start", patient=True)
+        assert multihost.allgather(multihost.local_indices([1] * 7), "sharing") == [[0, 2, 4, 6], [1, 3, 5]]
         if scene == "hang alone":
             time.sleep(60 * second)
         elif scene == "hang together":
-            with hosts.together("the update"):
+            with multihost.barrier("the update"):
                 time.sleep(60)
         elif scene == "fail":
             if second:
@@ -30,16 +31,16 @@ def play(args):
             time.sleep(12)  # By when the second has left.
         elif scene == "stop" and second:
             signal.raise_signal(signal.SIGTERM)
-            hosts.stop_if_asked()
+            multihost.stop_if_asked()
         elif scene == "differ":
-            hosts.agree(second, "their configs")
+            multihost.assert_equal(second, "their configs")
         elif scene == "own folders":
-            from cegrpo import progress
-            from cegrpo.run_folder import RunFolder
+            from cegrpo.runtime.workdir import Workdir
+            from cegrpo.stages import progress
 
             progress.PROBE_SECONDS = 0
-            progress.Progress(RunFolder(f"{folder}/{second}", hosts.leads()), config).require_shared()
-        hosts.gather(None, "the next step")
+            progress.Progress(Workdir(f"{folder}/{second}", multihost.is_main()), config).require_shared()
+        multihost.allgather(None, "the next step")
     return None, ""
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from jax._src.clusters import ClusterEnv, cloud_tpu_cluster
 
-from cegrpo import hosts, startup
 from cegrpo.cli.main import _explain
-from cegrpo.config.defaults import defaults
-from cegrpo.training.loop import Plan
+from cegrpo.config.keys import defaults
+from cegrpo.runtime import multihost, startup
+from cegrpo.stages.loop import Batches
 from commands import pod
 
 slow = pytest.mark.slow
@@ -19,14 +19,14 @@ slow = pytest.mark.slow
 def on_each_host(monkeypatch, count, function):
     results = []
     for index in range(count):
-        monkeypatch.setattr(hosts, "_pod", hosts._Pod(index, count))
+        monkeypatch.setattr(multihost, "_pod", multihost._Pod(index, count))
         results.append(function())
     return results
 
 
 def test_work_is_shared_by_its_cost(monkeypatch):
     costs = [100, 100, 100, 30, 100, 70, 40, 60]
-    shares = on_each_host(monkeypatch, 2, lambda: hosts.share(costs))
+    shares = on_each_host(monkeypatch, 2, lambda: multihost.local_indices(costs))
     assert sorted(shares[0] + shares[1]) == list(range(8))
     assert [sum(costs[item] for item in share) for share in shares] == [300, 300]
 
@@ -39,7 +39,7 @@ def test_each_host_reads_only_its_share_of_the_same_batch(monkeypatch):
 
     settings, read = defaults().sft, []
     settings.batch_size = 7
-    plan = Plan.of(Rows(range(20)), settings, seed=0)
+    plan = Batches.of(Rows(range(20)), settings, seed=0)
     whole = plan.share(3)
     read.clear()
     shares = on_each_host(monkeypatch, 3, lambda: plan.share(3))
@@ -140,7 +140,7 @@ def refused(status):
         (caused_by(refused(429)), 75),
         (caused_by(refused(503)), 75),
         (caused_by(refused(404)), 1),
-        (caused_by(hosts.HostLost()), 75),
+        (caused_by(multihost.HostLost()), 75),
         (caused_by(TimeoutError()), 75),
         (RuntimeError("UNAVAILABLE: a peer went away"), 75),
         (RuntimeError("INTERNAL: the compiler failed"), 1),

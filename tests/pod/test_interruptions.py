@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cegrpo.cli.main import main
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
 from commands import saved_arrays, untimed
 
 
@@ -17,7 +17,7 @@ from commands import saved_arrays, untimed
     [pytest.param(False, id="three", marks=pytest.mark.slow), pytest.param(True, id="ten", marks=pytest.mark.by_hand)],
 )
 def test_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys, ten):
-    folder, rng = RunFolder(tmp_path), random.Random(0)
+    folder, rng = Workdir(tmp_path), random.Random(0)
     command = [
         "run",
         "--config=smoke",
@@ -70,7 +70,7 @@ def test_kills_and_a_sigterm_change_nothing(cli, smoke, tmp_path, capsys, ten):
     if ten:
         kill(start_until(lambda: rows() == 72))
 
-    broken, unbroken = cli(*command), RunFolder(smoke).summary()
+    broken, unbroken = cli(*command), Workdir(smoke).summary()
     del broken["harvest"]["seconds"], unbroken["harvest"]["seconds"]
     assert broken == unbroken
     assert untimed(tmp_path, leaving_out=()) == untimed(smoke, leaving_out=())

@@ -8,8 +8,8 @@ from unittest import mock
 import jax
 import pytest
 
-from cegrpo import startup
 from cegrpo.cli.main import main
+from cegrpo.runtime import startup
 from cegrpo.training.checkpoints import Checkpoints
 from commands import pod
 
@@ -93,7 +93,7 @@ def test_a_program_that_halts_is_worth_another_try(text, status, saving, tmp_pat
         with Checkpoints(tmp_path / "latest") as checkpoints, checkpoints._explained(1):
             raise jax.errors.JaxRuntimeError(text)
 
-    monkeypatch.setattr("cegrpo.pipeline.Run", work)
+    monkeypatch.setattr("cegrpo.stages.pipeline.Run", work)
     assert run(tmp_path) == status
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime.workdir import Workdir
 from commands import before_rl, pod, saved_arrays, untimed
 
 pytestmark = pytest.mark.slow
@@ -39,16 +39,16 @@ def runs(cli, smoke, tmp_path_factory):
     """Smoke, but with one group for each host in an RL step, half the problems always tied, and 7 to test on."""
     root = tmp_path_factory.mktemp("pod")
     (root / "mine.py").write_text(HALF_TIE)
-    one = RunFolder(before_rl(smoke, root / "one"))
+    one = Workdir(before_rl(smoke, root / "one"))
     config = one.read_json("config.json")
     config["data"]["limit"]["test"], config["reward"]["function"] = 7, f"{root / 'mine.py'}:reward"
     config["rl"] |= {"batch_size": 2, "steps": 4}
     one.write_json("config.json", config)
     cli("run", f"--workdir={one.path}")
 
-    RunFolder(root / "two").create(config)
+    Workdir(root / "two").create(config)
     first, second = on_two_hosts(cli, "run", f"--workdir={root / 'two'}", "--config.train.tokens_per_device=384")
-    assert (first, second) == (RunFolder(root / "two").summary(), None)
+    assert (first, second) == (Workdir(root / "two").summary(), None)
     return types.SimpleNamespace(one=root / "one", two=root / "two")
 
 
@@ -61,7 +61,7 @@ def test_the_losses_prefixes_and_weights_are_the_same_though_a_host_has_only_tie
 def test_seven_problems_on_two_hosts_count_once_each(runs):
     one, two = ([*map(json.loads, (path / "eval/rl.jsonl").read_text().splitlines())] for path in (runs.one, runs.two))
     assert one == two
-    assert len({outcome["id"] for outcome in two}) == RunFolder(runs.two).summary()["rl"]["problems"] == 7
+    assert len({outcome["id"] for outcome in two}) == Workdir(runs.two).summary()["rl"]["problems"] == 7
 
 
 def test_one_host_resumes_the_run_of_two(cli, runs, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 import flaxvlm
-from cegrpo.rig import Rig
+from cegrpo.stages.setup import Setup
 from commands import pod
 from flaxvlm.sharding import mesh_of
 from stand_ins import config_of
@@ -77,7 +77,7 @@ def test_a_run_and_its_export_on_two_hosts_span_all_devices(cli, tmp_path):
 @pytest.mark.slow
 def test_the_checks_of_the_kernels_span_all_devices(tiny_folder, tmp_path):
     config = config_of("smoke", {"model.source": str(tiny_folder), "sampler.tensor": 2})
-    rig = Rig.here(config, flaxvlm.load_processor(tiny_folder))
+    setup = Setup.here(config, flaxvlm.load_processor(tiny_folder))
     with writing_programs(tmp_path):
-        rig.sequence_error(), rig.paged_error()
+        setup.sequence_error(), setup.paged_error()
     assert ("jit_compare", 4) in lowered(tmp_path) and on_part_of_the_mesh(tmp_path) == []

@@ -1,6 +1,6 @@
 import pytest
 
-from cegrpo.reward.sandbox import Sandbox
+from cegrpo.tasks.sandbox import Sandbox
 
 
 @pytest.fixture(scope="session")

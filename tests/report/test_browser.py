@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import written
-from cegrpo import records
 from cegrpo.report import fragments, page, results, viewer
-from cegrpo.run_folder import RunFolder
-from cegrpo.tasks import GEOMETRY
+from cegrpo.rollout import dump
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.geometry.reward import GEOMETRY
 from examples import TRACE
 from written import BAD, GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces, png
 
@@ -121,7 +121,7 @@ def test_hostile_text_stays_text_and_the_policy_would_stop_it_anyway(visit, repo
 
 
 def test_fragments_can_share_a_page_that_has_no_policy_and_leave_its_style_alone(visit):
-    tree = fragments.tree(records.record(hostile(), pieces, GEOMETRY.spans), image=png())
+    tree = fragments.tree(dump.record(hostile(), pieces, GEOMETRY.spans), image=png())
     alone = fragments.trace(TRACE, score=RIGHT, question=HOSTILE)
     tab = visit(f'<!doctype html><meta charset="utf-8"><p class="cited block">Mine</p>{tree}{tree}{alone}')
     assert tab.locator(".question").all_inner_texts() == [HOSTILE] * 3
@@ -136,7 +136,7 @@ def test_a_sweeps_page_has_each_methods_curves_and_each_runs_trees(visit, tmp_pa
         for seed in (0, 1):
             steps = [[fork(name=f"{share}/{seed}")]] * 2
             written.run(tmp_path / "sweep" / f"{share}-{seed}", steps, seed=seed, rl={"prefix_share": share})
-    figures, _ = results.report(RunFolder(tmp_path / "sweep"))
+    figures, _ = results.report(Workdir(tmp_path / "sweep"))
     assert (tmp_path / "sweep" / "report.html").read_text(encoding="utf-8") == page.comparison(figures)
     figures["groups"][1]["label"], figures["warnings"] = HOSTILE, [HOSTILE]
     tab = visit(page.comparison(figures))

@@ -6,24 +6,24 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cegrpo import records
 from cegrpo.report import fragments
-from cegrpo.run_folder import RunFolder
-from cegrpo.tasks import GEOMETRY
+from cegrpo.rollout import dump
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.geometry.reward import GEOMETRY
 from examples import TRACE
 from written import BAD, GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces, png
 
 
 def saved(path, groups, count=4, step=1):
-    folder = RunFolder(path)
+    folder = Workdir(path)
     folder.create({})
-    records.save(folder, step, groups, pieces, GEOMETRY.spans, count)
+    dump.save(folder, step, groups, pieces, GEOMETRY.spans, count)
     return folder, folder.read_json(f"trees/{step:06}.json")
 
 
 @pytest.mark.parametrize(("known", "of_prefix"), [(True, 0.25), (False, None)])
 def test_events_count_characters_and_have_their_tokens_mean_entropy(known, of_prefix):
-    tree = records.record(fork(known=known), pieces, GEOMETRY.spans)
+    tree = dump.record(fork(known=known), pieces, GEOMETRY.spans)
     branch = tree["branches"][0]
     assert (branch["response"], branch["response"][: tree["fork"]]) == (TRACE, PREFIX)
     assert len(PREFIX.encode()) > len(PREFIX)
@@ -36,10 +36,10 @@ def test_events_count_characters_and_have_their_tokens_mean_entropy(known, of_pr
 def test_where_a_branchs_tokens_differ_in_credit_each_event_has_its_own():
     whole = group("", [(TRACE, RIGHT)])
     credit = np.where(np.arange(len(TRACE.encode())) < len(PREFIX.encode()), -0.5, 0.75)
-    tree = records.record(dataclasses.replace(whole, credit=[credit]), pieces, GEOMETRY.spans)
+    tree = dump.record(dataclasses.replace(whole, credit=[credit]), pieces, GEOMETRY.spans)
     assert [event["advantage"] for event in tree["branches"][0]["events"]] == [-0.5, 0.75, 0.75, 0.75, 0.75]
     assert "advantage -0.50" in fragments.tree(tree)
-    even = records.record(fork(), pieces, GEOMETRY.spans)
+    even = dump.record(fork(), pieces, GEOMETRY.spans)
     assert {event["advantage"] for event in even["branches"][0]["events"]} == {None}
 
 
@@ -50,10 +50,10 @@ def test_the_first_formats_keys_are_kept_and_its_files_open(tmp_path):
     assert (old["prefix"], old["branches"][0]["text"]) == (PREFIX.splitlines(), GOOD.splitlines())
     assert [(b["reward"], b["advantage"]) for b in old["branches"]] == [(1.3, 1), (-1, -1)]
     folder.save_trees(2, [old])
-    [loaded] = records.load(folder, 2)
+    [loaded] = dump.load(folder, 2)
     assert [branch["response"] for branch in loaded["branches"]] == [TRACE, PREFIX + "<think>a"]
     assert (loaded["fork"], loaded["outcome_changed"]) == (len(PREFIX), True)
-    assert records.load(folder, 1) == [new]
+    assert dump.load(folder, 1) == [new]
 
 
 @pytest.mark.parametrize("early", [1, 2])
@@ -62,7 +62,7 @@ def test_an_old_fork_inside_a_line_is_joined_without_a_newline(tmp_path, early):
     folder, [tree] = saved(tmp_path, [group(TRACE[:at], [(TRACE[at:], RIGHT)])])
     del tree["format"], tree["fork"], tree["branches"][0]["response"]
     folder.save_trees(1, [tree])
-    assert records.load(folder, 1)[0]["branches"][0]["response"] == TRACE
+    assert dump.load(folder, 1)[0]["branches"][0]["response"] == TRACE
 
 
 def test_forks_and_ordinary_groups_take_turns_and_one_is_tied(tmp_path):
@@ -86,14 +86,14 @@ def test_a_diagram_is_stored_once_small_and_on_white(tmp_path):
     saved(tmp_path, [fork(image=large)], step=1)
     folder, trees = saved(tmp_path, [fork(image=large), fork(), fork(image=tmp_path / "gone.png")], step=2)
     assert len([*(tmp_path / "diagrams").iterdir()]) == 1
-    picture, *others = (records.diagram(folder, tree) for tree in trees)
+    picture, *others = (dump.diagram(folder, tree) for tree in trees)
     picture = Image.open(io.BytesIO(picture))
     assert (picture.size, picture.getpixel((9, 9)), others) == ((512, 256), (255, 255, 255), [None, None])
-    assert records.diagram(folder, {"diagram": "diagrams/../config.json"}) is None
+    assert dump.diagram(folder, {"diagram": "diagrams/../config.json"}) is None
 
 
 def test_a_diagram_of_16_bits_keeps_its_greys():
-    small = records.thumbnail(Image.fromarray(np.full((8, 8), 0x4000, np.uint16)))
+    small = dump.thumbnail(Image.fromarray(np.full((8, 8), 0x4000, np.uint16)))
     assert Image.open(io.BytesIO(small)).getpixel((4, 4)) == pytest.approx((64, 64, 64), abs=2)
 
 
@@ -108,7 +108,7 @@ def test_a_diagram_of_16_bits_keeps_its_greys():
     ],
 )
 def test_newer_and_damaged_files_are_refused(tmp_path, content, message):
-    folder = RunFolder(tmp_path)
+    folder = Workdir(tmp_path)
     folder.write_text("trees/000001.json", content)
     with pytest.raises(ValueError, match=message):
-        records.load(folder, 1)
+        dump.load(folder, 1)

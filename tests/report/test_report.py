@@ -8,19 +8,21 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import written
-from cegrpo import records
 from cegrpo.evaluation.store import Store
 from cegrpo.report import blocks, charts, figures, fragments, page, results, tables, viewer
-from cegrpo.reward.sandbox import SandboxError
-from cegrpo.run_folder import RunFolder
-from cegrpo.tasks import GEOMETRY, Rules, Task
+from cegrpo.rollout import dump
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.tasks.sandbox import SandboxError
+from cegrpo.tasks.geometry.reward import GEOMETRY
+from cegrpo.tasks.task import Rules
+from cegrpo.tasks.task import Task
 from examples import TRACE
 from written import GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces
 
 
 def cut(response, fork=0, spans=GEOMETRY.spans):
     own = pieces(response.encode())
-    found = blocks.blocks(response, records.events(own, np.ones(len(own)), spans), {}, fork)
+    found = blocks.blocks(response, dump.events(own, np.ones(len(own)), spans), {}, fork)
     return [(block.kind, block.text, block.entropy) for block in found]
 
 
@@ -128,7 +130,7 @@ def test_a_curves_points_lie_where_its_axes_say():
 
 
 def test_the_benchmark_table_has_a_mean_only_where_all_benchmarks_were_run(tmp_path):
-    folder, half = RunFolder(tmp_path), {"value": 0.5, "low": 0.4, "high": 0.6}
+    folder, half = Workdir(tmp_path), {"value": 0.5, "low": 0.4, "high": 0.6}
     for label, names in (("rl", ["geoqa", "mine"]), ("sft", ["mine"]), ("ungraded", [])):
         store = Store.labelled(folder, label)
         store.save_manifest({})
@@ -141,5 +143,5 @@ def test_the_benchmark_table_has_a_mean_only_where_all_benchmarks_were_run(tmp_p
 
 def test_a_folder_with_nothing_to_report_is_left_alone(tmp_path):
     with pytest.raises(FileNotFoundError, match="has no results yet"):
-        results.report(RunFolder(tmp_path))
+        results.report(Workdir(tmp_path))
     assert not [*tmp_path.iterdir()]

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from cegrpo.sampling import programs
-from cegrpo.sampling.capacity import Capacity
-from cegrpo.sampling.requests import Request
+from cegrpo.sampling.config import SamplerConfig
+from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.sampler import Sampler
-from cegrpo.sampling.tokens import Decoding
+from cegrpo.types import Request
 
-WARM = Decoding(40, temperature=0.7)
+WARM = SamplingParams(40, temperature=0.7)
 
 
 def sampler(world, kept_tokens=None):
-    capacity = Capacity(120, 40, slots=4, pages=64, chunk=3, prefill_tokens=128, kept_tokens=kept_tokens)
-    return Sampler(world.policy, world.tokenizer, capacity, jnp.float32)
+    sizes = SamplerConfig(120, 40, slots=4, pages=64, chunk=3, prefill_tokens=128, kept_tokens=kept_tokens)
+    return Sampler(world.policy, world.tokenizer, sizes, jnp.float32)
 
 
 def responses(world, instance):

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from cegrpo.sampling.attention import paged_attention
-from cegrpo.sampling.cache import NO_PAGE, KVCache, PageTable, write_pages, write_tokens
+from cegrpo.sampling.kv_cache import NO_PAGE, KVCache, PageTable, write_pages, write_tokens
 from flaxvlm.sharding import make_mesh
 
 PAGES, PAGE, KV_HEADS, HEADS, DIM = 40, 8, 2, 6, 16

@@ -8,22 +8,22 @@ import pytest
 
 import plain
 from cegrpo.sampling import programs
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.drafts import NgramTable
-from cegrpo.sampling.requests import Request
+from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.sampler import Sampler
-from cegrpo.sampling.tokens import Decoding
-from flaxvlm.layers import shardings
+from cegrpo.types import Request
+from flaxvlm.params import shardings
 from flaxvlm.sharding import make_mesh
 from tiny import IDS
 
-GREEDY, WARM = Decoding(40), Decoding(40, temperature=0.7)
-CAPACITY = Capacity(prompt_tokens=120, response_tokens=40, slots=4, chunk=3, prefill_tokens=128)
+GREEDY, WARM = SamplingParams(40), SamplingParams(40, temperature=0.7)
+CAPACITY = SamplerConfig(prompt_tokens=120, response_tokens=40, slots=4, chunk=3, prefill_tokens=128)
 
 
-def sampler(world, policy=None, tokenizer=None, dtype=jnp.float32, ngrams=None, **capacity):
-    capacity = dataclasses.replace(CAPACITY, **capacity)
-    return Sampler(policy or world.policy, tokenizer or world.tokenizer, capacity, dtype, ngrams)
+def sampler(world, policy=None, tokenizer=None, dtype=jnp.float32, ngrams=None, **sizes):
+    sizes = dataclasses.replace(CAPACITY, **sizes)
+    return Sampler(policy or world.policy, tokenizer or world.tokenizer, sizes, dtype, ngrams)
 
 
 def ids_of(groups):
@@ -96,7 +96,7 @@ def test_drafts_slots_and_the_kernel_change_no_sample(world, sizes):
 
 def test_with_too_few_pages_branches_wait_or_are_prefilled_again_and_no_sample_changes(world):
     requests = [Request(trunk, 2, (index,)) for index, trunk in enumerate(world.trunks)]
-    sizes, decoding = {"prompt_tokens": 64, "response_tokens": 160}, Decoding(160, temperature=0.7)
+    sizes, decoding = {"prompt_tokens": 64, "response_tokens": 160}, SamplingParams(160, temperature=0.7)
     roomy, cramped = sampler(world, **sizes), sampler(world, pages=1, **sizes)
     assert ids_of(cramped.sample(requests, decoding)) == ids_of(roomy.sample(requests, decoding))
     assert cramped.scheduler.prefilled_tokens > roomy.scheduler.prefilled_tokens
@@ -115,7 +115,7 @@ def test_drafts_draw_on_responses_that_have_ended_and_leave_the_given_table_alon
 
 def test_a_request_longer_than_the_capacity_is_refused(world):
     with pytest.raises(ValueError, match="41 new ones do not fit"):
-        sampler(world).sample([Request(world.trunks[0])], Decoding(41))
+        sampler(world).sample([Request(world.trunks[0])], SamplingParams(41))
 
 
 def test_a_trunk_is_prefilled_once_for_all_its_branches(world):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from cegrpo.sampling import inputs
-from cegrpo.sampling.cache import NO_PAGE
-from cegrpo.sampling.capacity import Capacity
+from cegrpo.sampling.config import SamplerConfig
+from cegrpo.sampling.kv_cache import NO_PAGE
 from cegrpo.sampling.replica import Job
 from cegrpo.sampling.scheduler import Chunk, Scheduler
-from cegrpo.trees import Trunk
+from cegrpo.types import Trunk
 
 REPLICAS = 2
 
@@ -21,9 +21,9 @@ def trunk_of(ids):
 class Device:
     """Does to its cache what the two programs do, from the arrays that they are given, and draws at random."""
 
-    def __init__(self, capacity, rng):
-        self.capacity, self.rng, self.scheduler = capacity, rng, Scheduler(capacity, REPLICAS)
-        self.cache = np.full((REPLICAS, capacity.pool_pages, capacity.page_tokens), -1)
+    def __init__(self, sizes, rng):
+        self.sizes, self.rng, self.scheduler = sizes, rng, Scheduler(sizes, REPLICAS)
+        self.cache = np.full((REPLICAS, sizes.pool_pages, sizes.page_tokens), -1)
 
     def run(self, jobs):
         self.scheduler.submit(jobs)
@@ -41,17 +41,17 @@ class Device:
         return ended
 
     def prefill(self, index, groups, length):
-        row, pages = inputs.prefill_row(groups, length, self.capacity, trunk_of([0]))
+        row, pages = inputs.prefill_row(groups, length, self.sizes, trunk_of([0]))
         for ids, page in zip(row.ids.reshape(len(pages), -1), pages, strict=True):
             if page != NO_PAGE:
                 assert len(self.holders(index)[page]) == 1
                 self.cache[index, page] = ids
 
     def decode(self, index):
-        capacity, cache, running = self.capacity, self.cache[index], self.scheduler.replicas[index].running
-        table = inputs.page_table(running, capacity, self.scheduler.shape)
-        slots, holders = inputs.slots_of(running, capacity, self.scheduler.shape, 1), self.holders(index)
-        ids = self.rng.integers(0, 1000, (capacity.chunk, len(slots.live), capacity.queries), np.int32)
+        sizes, cache, running = self.sizes, self.cache[index], self.scheduler.replicas[index].running
+        table = inputs.page_table(running, sizes, self.scheduler.shape)
+        slots, holders = inputs.slots_of(running, sizes, self.scheduler.shape, 1), self.holders(index)
+        ids = self.rng.integers(0, 1000, (sizes.chunk, len(slots.live), sizes.queries), np.int32)
         counts, live = np.zeros(ids.shape[:2], np.int32), slots.live.copy()
         for slot, branch in enumerate(running):
             assert table.members[table.group[slot], table.member[slot]] == slot
@@ -63,12 +63,12 @@ class Device:
             assert slots.position[slot] == len(seen) - 1
 
             left = slots.limit[slot] - slots.generated[slot]
-            for turn in range(capacity.chunk):
-                counts[turn, slot] = min(self.rng.integers(1, capacity.queries + 1), left)
+            for turn in range(sizes.chunk):
+                counts[turn, slot] = min(self.rng.integers(1, sizes.queries + 1), left)
                 for drawn in ids[turn, slot, : counts[turn, slot]]:
-                    page = table.own_pages[slot, length // capacity.page_tokens]
+                    page = table.own_pages[slot, length // sizes.page_tokens]
                     assert holders[page] == [branch]
-                    cache[page, length % capacity.page_tokens], length, token = token, length + 1, drawn
+                    cache[page, length % sizes.page_tokens], length, token = token, length + 1, drawn
                 left -= counts[turn, slot]
                 if not left or self.rng.random() < 0.01:
                     live[slot] = False
@@ -95,7 +95,7 @@ class Device:
 @pytest.mark.parametrize("seed", range(40))
 def test_no_page_leaks_or_is_written_while_shared_and_every_branch_sees_its_own_tokens(seed):
     rng = np.random.default_rng(seed)
-    capacity = Capacity(
+    sizes = SamplerConfig(
         prompt_tokens=100,
         response_tokens=200,
         slots=int(rng.integers(1, 9)),
@@ -105,7 +105,7 @@ def test_no_page_leaks_or_is_written_while_shared_and_every_branch_sees_its_own_
         kept_tokens=[None, None, 200][seed % 3],
         draft_tokens=int(rng.integers(0, 4)),
     )
-    device = Device(capacity, rng)
+    device = Device(sizes, rng)
     trunks = [(trunk_of(rng.integers(0, 1000, rng.integers(1, 101))), None, 200) for _ in range(6)]
     for call in range(5):  # Forks of forks.
         jobs = [
@@ -120,7 +120,7 @@ def test_no_page_leaks_or_is_written_while_shared_and_every_branch_sees_its_own_
 
 
 def test_a_fork_shares_its_parents_pages_on_its_parents_replica():
-    device = Device(Capacity(100, 200, slots=4), np.random.default_rng(0))
+    device = Device(SamplerConfig(100, 200, slots=4), np.random.default_rng(0))
     ended = device.run([Job(name, (0, 1), trunk_of(range(70)), 2, 40, keep=True) for name in "ab"])
     used = [replica.pool.used for replica in device.scheduler.replicas]
     assert sum(used) == 2 * 3 + sum(-(-(len(branch.ids) - 1) // 32) for branch in ended)  # Each trunk's 3 pages once.
@@ -135,7 +135,7 @@ def test_a_fork_shares_its_parents_pages_on_its_parents_replica():
 
 
 def test_a_job_runs_only_where_its_host_has_a_device_and_the_work_is_shared():
-    scheduler = Scheduler(Capacity(100, 200), 4)
+    scheduler = Scheduler(SamplerConfig(100, 200), 4)
     scheduler.submit([Job(i, (0, 1) if i < 4 else (2, 3), trunk_of(range(9)), 2, 50) for i in range(6)])
     assert [sorted({b.job.name for b in replica.waiting}) for replica in scheduler.replicas] == [
         [0, 2],
@@ -147,14 +147,14 @@ def test_a_job_runs_only_where_its_host_has_a_device_and_the_work_is_shared():
 
 def test_a_chunk_ends_early_only_if_branches_wait():
     for branches, threshold in ((16, 0), (17, 14)):
-        scheduler = Scheduler(Capacity(100, 200, slots=16), 1)
+        scheduler = Scheduler(SamplerConfig(100, 200, slots=16), 1)
         scheduler.submit([Job(0, (0,), trunk_of(range(9)), branches, 50)])
         scheduler.fill()
         assert scheduler.refill_threshold == threshold
 
 
 def test_the_last_branches_of_a_call_decode_in_fewer_slots():
-    device, shapes = Device(Capacity(100, 200, slots=64, chunk=4), np.random.default_rng(0)), []
+    device, shapes = Device(SamplerConfig(100, 200, slots=64, chunk=4), np.random.default_rng(0)), []
     decode = device.decode
     device.decode = lambda index: shapes.append(device.scheduler.shape) or decode(index)
     device.run([Job(i, (0, 1), trunk_of(range(9)), 4, 5 * i + 1) for i in range(40)])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from cegrpo.sampling.tokens import Decoding, choose, truncate
+from cegrpo.sampling.logits import SamplingParams, choose, truncate
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.8), (20, 0.5), (0, 1e-6), (999, 0.95)])
@@ -20,7 +20,7 @@ def test_draws_follow_the_distribution_and_logprobs_ignore_truncation(top_k, fre
     logits = np.full(512, 9.0, np.float32)
     logits[ids] = 0.6 * np.log(probs)
     keys, allowed = jax.random.split(jax.random.key(0), draws), np.isin(np.arange(512), ids)
-    decoding = Decoding(1, temperature=0.6, top_k=top_k, entropy_top_k=2)
+    decoding = SamplingParams(1, temperature=0.6, top_k=top_k, entropy_top_k=2)
     tokens, logprobs, entropies = jax.jit(choose, static_argnums=3)(
         np.tile(logits, (draws, 1)), keys, allowed, decoding
     )

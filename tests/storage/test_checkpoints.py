@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
 
-from cegrpo import paths
+from cegrpo.runtime import files
 from cegrpo.training.checkpoints import Checkpoints, saved_step
 
 
@@ -33,7 +33,7 @@ def restored(folder):
 def test_only_the_last_save_is_kept(place):
     assert saved_step(place) == 0
     save(place, 9, 10)
-    assert (saved_step(place), paths.names(paths.locate(place)), restored(place)) == (10, ["10"], [10] * 4)
+    assert (saved_step(place), files.names(files.locate(place)), restored(place)) == (10, ["10"], [10] * 4)
     with pytest.raises(ValueError, match="has come as far"):
         save(place, 10)
 
@@ -54,7 +54,7 @@ def test_a_bucket_holds_a_whole_checkpoint_after_every_write_and_deletion(store)
         store.objects = moments[last]
         assert restored(folder) == [found[last]] * 4
         save(folder, found[last] + 1)
-        assert paths.names(paths.locate(folder)) == [str(found[last] + 1)]
+        assert files.names(files.locate(folder)) == [str(found[last] + 1)]
         assert restored(folder) == [found[last] + 1] * 4
 
 

@@ -8,9 +8,9 @@ import google_crc32c
 import numpy as np
 import pytest
 
-from cegrpo import paths, run_folder
 from cegrpo.report import results
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime import files, workdir
+from cegrpo.runtime.workdir import Workdir
 
 
 def steps(folder):
@@ -42,64 +42,64 @@ def files_limited_to(size):
 
 
 def test_what_the_first_host_writes_the_others_read(place):
-    first, other = RunFolder(place), RunFolder(place, writes=False)
+    first, other = Workdir(place), Workdir(place, writes=False)
     assert other.read_text("eval/a.txt") is None
     first.create({"seed": 1})
     assert [file.name for file in other.path.iterdir() if file.name == "eval"] == []
     first.write_text("eval/a.txt", "∠A\n")
     assert (other.path / "eval/a.txt").exists()  # Though the folder was listed a moment ago.
     assert other.read_text("eval/a.txt") == "∠A\n"
-    assert RunFolder(place).read_json("config.json") == {"seed": 1}
+    assert Workdir(place).read_json("config.json") == {"seed": 1}
 
 
 def test_the_other_hosts_write_nothing(place):
-    folder = RunFolder(place, writes=False)
+    folder = Workdir(place, writes=False)
     folder.create({})
     folder.add_to_summary("rl", {})
     folder.save_trees(1, [{}])
     with folder.metrics_log("rl", after=0) as log:
         log(1, {"loss": 1.0}, flush=True)
-    assert paths.names(folder.path.parent) == []
+    assert files.names(folder.path.parent) == []
 
 
 def test_a_folder_of_someone_elses_is_refused(place):
-    paths.write(paths.locate(place) / "checkpoints/theirs", b"")
+    files.write(files.locate(place) / "checkpoints/theirs", b"")
     with pytest.raises(ValueError, match="would overwrite its checkpoints"):
-        RunFolder(place)
+        Workdir(place)
 
 
 @pytest.mark.parametrize("path", ["s3://bucket/run", "https://example.invalid/a", "gcs://bucket/run", "gs://"])
 def test_other_schemes_are_refused(store, path):
     with pytest.raises(ValueError, match="a local path or gs://BUCKET/FOLDER"):
-        RunFolder(path)
+        Workdir(path)
 
 
 def test_paths_are_read_as_they_are_typed(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert os.fspath(RunFolder("runs/a").path) == f"{tmp_path}/runs/a"
+    assert os.fspath(Workdir("runs/a").path) == f"{tmp_path}/runs/a"
     for spelling in ("gs://bucket/a/", "gs://bucket//a", Path("gs://bucket/a")):
-        assert os.fspath(RunFolder(spelling).path) == "gs://bucket/a"
+        assert os.fspath(Workdir(spelling).path) == "gs://bucket/a"
     with pytest.raises(ValueError, match="one of #"):
-        RunFolder("gs://bucket/run#2")
+        Workdir("gs://bucket/run#2")
 
 
 def test_a_missing_bucket_and_a_refused_write_are_os_errors(store):
     with pytest.raises(FileNotFoundError, match="bucket does not exist"):
-        RunFolder("gs://absent/run")
+        Workdir("gs://absent/run")
     store.before = lambda method, name: 403
     with pytest.raises(OSError, match="Cannot use gs://bucket/run: 403"):
-        RunFolder(f"{store.url}/run").create({})
+        Workdir(f"{store.url}/run").create({})
 
 
 @pytest.mark.parametrize("content", [b"{", b"[1]", b"\xff"])
 def test_a_damaged_file_is_named(tmp_path, content):
     (tmp_path / "format.json").write_bytes(content)
     with pytest.raises(ValueError, match=r"format\.json is damaged"):
-        RunFolder(tmp_path)
+        Workdir(tmp_path)
 
 
 def test_a_resumed_log_drops_the_rows_past_the_checkpoint(place):
-    folder = RunFolder(place)
+    folder = Workdir(place)
     for stage, after, last in (("sft", 0, 2), ("rl", 0, 3), ("rl", 1, 2)):
         with folder.metrics_log(stage, after) as log:
             for step in range(after + 1, last + 1):
@@ -107,7 +107,7 @@ def test_a_resumed_log_drops_the_rows_past_the_checkpoint(place):
     assert steps(folder) == [("sft", 1), ("sft", 2), ("rl", 1), ("rl", 2)]
     assert folder.metrics()[-1] == {"stage": "rl", "step": 2, "loss": 1.5, "count": 3, "gap": None}
     board = folder.path / "tensorboard/rl"
-    version, purge, scalars = events(paths.read(board / paths.names(board)[-1]))
+    version, purge, scalars = events(files.read(board / files.names(board)[-1]))
     assert version.file_version == "brain.Event:2"
     assert (purge.step, purge.session_log.status) == (2, purge.session_log.START)
     assert scalars.step == 2
@@ -115,23 +115,23 @@ def test_a_resumed_log_drops_the_rows_past_the_checkpoint(place):
 
 
 def test_a_bucket_gets_rows_when_asked_or_in_time_and_not_each_step(store, monkeypatch):
-    folder = RunFolder(f"{store.url}/run")
-    monkeypatch.setattr(run_folder, "UPLOAD_SECONDS", np.inf)
+    folder = Workdir(f"{store.url}/run")
+    monkeypatch.setattr(workdir, "UPLOAD_SECONDS", np.inf)
     with contextlib.suppress(InterruptedError), folder.metrics_log("rl", after=0) as log:
         for step in range(1, 51):
             log(step, {"loss": 0.0}, flush=step == 40)
         assert len(steps(folder)) == 40
         assert store.writes.count("run/metrics.jsonl") == 2
-        monkeypatch.setattr(run_folder, "UPLOAD_SECONDS", 0)
+        monkeypatch.setattr(workdir, "UPLOAD_SECONDS", 0)
         log(51, {"loss": 0.0})
-        monkeypatch.setattr(run_folder, "UPLOAD_SECONDS", np.inf)
+        monkeypatch.setattr(workdir, "UPLOAD_SECONDS", np.inf)
         log(52, {"loss": 0.0})
         raise InterruptedError  # After an error the folder may be another process's.
     assert len(steps(folder)) == 51
 
 
 def test_a_row_that_a_full_disk_cut_short_harms_no_other(tmp_path):
-    folder, file = RunFolder(tmp_path), tmp_path / "metrics.jsonl"
+    folder, file = Workdir(tmp_path), tmp_path / "metrics.jsonl"
     with folder.metrics_log("rl", after=0) as log:
         log(1, {"loss": 1.0})
         with pytest.raises(OSError, match=r"metrics\.jsonl"), files_limited_to(file.stat().st_size + 9):
@@ -148,13 +148,13 @@ def test_a_row_that_a_full_disk_cut_short_harms_no_other(tmp_path):
 
 
 def test_a_whole_last_row_counts_without_its_newline(tmp_path):
-    folder = RunFolder(tmp_path)
+    folder = Workdir(tmp_path)
     (tmp_path / "metrics.jsonl").write_bytes(b'{"stage": "rl", "step": 1}\r\n\r{"stage": "rl", "step": 2}')
     assert steps(folder) == [("rl", 1), ("rl", 2)]
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
-    folder = RunFolder(tmp_path)
+    folder = Workdir(tmp_path)
     folder.write_text("summary.json", "{}")
     with pytest.raises(OSError, match=r"summary\.json'"), files_limited_to(10):
         folder.write_text("summary.json", " " * 100)
@@ -162,7 +162,7 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 def test_the_report_is_written_to_a_bucket(store):
-    folder = RunFolder(f"{store.url}/run")
+    folder = Workdir(f"{store.url}/run")
     folder.add_to_summary("base", {"problems": 4, "accuracy": 0.25, "valid": 1, "reward": 0})
     results.write(folder)
     assert b"25.0%" in store.objects["run/results.md"]

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from cegrpo import tracking
-from cegrpo.run_folder import RunFolder
+from cegrpo.runtime import tracking
+from cegrpo.runtime.workdir import Workdir
 
 CONFIG = {"seed": 3, "wandb": {"project": "geometry"}}
 
@@ -22,7 +22,7 @@ def wandb(monkeypatch):
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = RunFolder(tmp_path / "run")
+    folder = Workdir(tmp_path / "run")
     folder.create(CONFIG)
     return folder
 
@@ -53,7 +53,7 @@ def test_only_a_stage_that_resumes_goes_on_with_its_run(wandb, folder):
 
 
 def test_nothing_is_sent_unasked_or_from_another_host(wandb, folder):
-    train(RunFolder(folder.path, writes=False))
+    train(Workdir(folder.path, writes=False))
     for config in ({"wandb": {"project": ""}}, {}):
         folder.create(config)
         train(folder)

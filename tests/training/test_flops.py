@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cegrpo.training import flops
-from cegrpo.training.packing import Shape, pack
-from cegrpo.trees import Branch, Tree
+from cegrpo.training.packing import BatchShape, pack
+from cegrpo.types import Branch, Tree
 from flaxvlm import lora
 
 
@@ -24,7 +24,7 @@ def test_training_counts_real_tokens_visible_pairs_and_the_head_where_there_is_l
     trunk, ids = world.trunks[0], np.arange(9, dtype=np.int32)
     trees = [Tree(trunk, (Branch(ids, 0.0, branches=(Branch(ids[:4], 1.0), Branch(ids[:7], -1.0))), Branch(ids, 2.0)))]
     tokens = len(trunk) - 1 + 29
-    (batch,) = pack(trees, [Shape(1, tokens, 32)])
+    (batch,) = pack(trees, [BatchShape(1, tokens, 32)])
     pairs = (batch.inputs.end[0] - np.arange(tokens)).sum()
     layers, head, connector, pair = sizes(world.policy)
     matmuls = tokens * layers + 20 * head + len(trunk.image_at) * connector

@@ -8,37 +8,36 @@ import pytest
 import cegrpo
 import flaxvlm
 import plain
-from cegrpo.config.loading import ConfigError
-from cegrpo.rig import Rig
-from cegrpo.sampling.capacity import Capacity
-from cegrpo.sampling.layout import for_decoding
-from cegrpo.sampling.requests import Request
+from cegrpo.runtime.errors import ConfigError
+from cegrpo.sampling.config import SamplerConfig
+from cegrpo.sampling.logits import SamplingParams
+from cegrpo.sampling.reshard import reshard_for_decoding
 from cegrpo.sampling.sampler import Sampler
-from cegrpo.sampling.tokens import Decoding
+from cegrpo.stages.setup import Setup
 from cegrpo.training.checkpoints import _by_name
-from cegrpo.training.step import Objective
-from cegrpo.trees import Branch, Tree
+from cegrpo.training.step import LossConfig
+from cegrpo.types import Branch, Request, Tree
 from flaxvlm import lora
-from flaxvlm.layers import cast, fill, is_matrix, map_weights, trained
-from flaxvlm.pretrained import abstract_model
+from flaxvlm.hf import abstract_model
+from flaxvlm.params import cast, is_matrix, map_weights, merge, trainable
 from tiny import write_tiny_model
 
 THINK = (264, 265)
 IDS = np.array([264, 5, 9, 265, 7, 264], np.int32)
 
 
-def rig_of(folder):
+def setup_of(folder):
     config = cegrpo.load_config("smoke")
     config.model.source = str(folder)
     config.lora.update(rank=3, alpha=6.0)
     config.train.update(row_lengths=(64,), tokens_per_device=64)
-    return Rig.of(config, abstract_model(folder), jax.devices()[:1], THINK)
+    return Setup.of(config, abstract_model(folder), jax.devices()[:1], THINK)
 
 
 def stirred(policy):
     rng = np.random.default_rng(0)
-    return fill(
-        map_weights(lambda _, p: p[...] + 0.1 * rng.standard_normal(p.shape, np.float32), trained(policy)), policy
+    return merge(
+        map_weights(lambda _, p: p[...] + 0.1 * rng.standard_normal(p.shape, np.float32), trainable(policy)), policy
     )
 
 
@@ -48,7 +47,7 @@ def scores(world, policy):
 
 def test_new_adapters_change_nothing_in_the_bfloat16_base(world, tiny_folder):
     rounded = map_weights(lambda _, p: p[...].astype(jnp.bfloat16 if is_matrix(p) else jnp.float32), world.policy)
-    policy = rig_of(tiny_folder).load_policy()
+    policy = setup_of(tiny_folder).load_policy()
     np.testing.assert_allclose(scores(world, policy), scores(world, cast(rounded, jnp.float32)), atol=1e-5)
     for name, array in _by_name(policy).items():
         assert (array.dtype == jnp.float32) == any(word in name for word in ("adapter", "norm", "bias")), name
@@ -57,7 +56,7 @@ def test_new_adapters_change_nothing_in_the_bfloat16_base(world, tiny_folder):
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_merged_export_computes_what_the_adapters_do(world, tiny_folder, tied, tmp_path):
     folder = tiny_folder if tied else write_tiny_model(tmp_path / "untied", tied=False)
-    start = cast(rig_of(folder).load_policy(), jnp.float32)
+    start = cast(setup_of(folder).load_policy(), jnp.float32)
     policy = stirred(start)
     flaxvlm.export(
         type(world.model)(world.model.tower, lora.merged(policy)), flaxvlm.load_processor(folder), tmp_path / "out"
@@ -75,19 +74,19 @@ def test_the_merged_export_computes_what_the_adapters_do(world, tiny_folder, tie
 
 
 def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(world, tiny_folder):
-    rig = rig_of(tiny_folder)
-    trainer, before = rig.trainer(world.allowed), _by_name(jax.device_get(rig.load_policy()))
-    state, losses = trainer.start(rig.load_policy()), []
+    setup = setup_of(tiny_folder)
+    trainer, before = setup.trainer(world.allowed), _by_name(jax.device_get(setup.load_policy()))
+    state, losses = trainer.start(setup.load_policy()), []
     for _ in range(3):
-        state, metrics = trainer.step(state, [Tree(world.trunks[0], (Branch(IDS, 1.0),))], Objective(), 3e-3)
+        state, metrics = trainer.step(state, [Tree(world.trunks[0], (Branch(IDS, 1.0),))], LossConfig(), 3e-3)
         losses.append(metrics["loss"])
     assert losses[0] > losses[1] > losses[2]
     for name, array in _by_name(state.policy).items():
         assert np.array_equal(array, before[name]) == ("adapter" not in name), name
     assert set(_by_name(state.adam.mu)) == {name for name in before if "adapter" in name}
 
-    sampler = Sampler(state.policy, world.tokenizer, Capacity(120, 8, slots=1), jnp.float32)
-    ((sampled,),) = sampler.sample([Request(world.trunks[0])], Decoding(8))
+    sampler = Sampler(state.policy, world.tokenizer, SamplerConfig(120, 8, slots=1), jnp.float32)
+    ((sampled,),) = sampler.sample([Request(world.trunks[0])], SamplingParams(8))
     expected = plain.along(
         map_weights(lambda _, param: param[...], lora.merged(state.policy)),
         sampled.trunk,
@@ -99,15 +98,15 @@ def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(wo
 
 
 def test_on_one_chip_the_sampler_shares_the_base(tiny_folder):
-    policy = rig_of(tiny_folder).load_policy()
-    tables = (p.decoder.embed_tokens.weight.get_value() for p in (policy, for_decoding(policy, jnp.float32)))
+    policy = setup_of(tiny_folder).load_policy()
+    tables = (p.decoder.embed_tokens.weight.get_value() for p in (policy, reshard_for_decoding(policy, jnp.float32)))
     assert len({table.unsafe_buffer_pointer() for table in tables}) == 1
 
 
 def test_a_text_of_several_tokens_is_refused(world, tiny_folder):
-    config = rig_of(tiny_folder).config
+    config = setup_of(tiny_folder).config
     config.lora.tokens = ("<think>", "</think>")
-    assert Rig.here(config, world.processor).policy.decoder.embed_tokens.adapter.ids == THINK
+    assert Setup.here(config, world.processor).policy.decoder.embed_tokens.adapter.ids == THINK
     config.lora.tokens = ("<think>", "<plan>")
     with pytest.raises(ConfigError, match="'<plan>', which is not one token"):
-        Rig.here(config, world.processor)
+        Setup.here(config, world.processor)

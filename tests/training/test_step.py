@@ -11,22 +11,21 @@ import pytest
 
 import plain
 from cegrpo.credit import grpo
-from cegrpo.credit.groups import Group, Settings, Start
+from cegrpo.credit.groups import Settings
 from cegrpo.credit.weights import trees as trees_of
-from cegrpo.sampling.capacity import Capacity
-from cegrpo.sampling.requests import Completion, Request
+from cegrpo.sampling.config import SamplerConfig
+from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.sampler import Sampler
-from cegrpo.sampling.tokens import Decoding
-from cegrpo.training import losses
-from cegrpo.training.packing import Shape, pack
-from cegrpo.training.step import AdamW, Objective, Trainer, _for_compute, accumulate
-from cegrpo.trees import Branch, Tree
-from flaxvlm.layers import cast, shardings
+from cegrpo.training import logprobs
+from cegrpo.training.packing import BatchShape, pack
+from cegrpo.training.step import AdamW, LossConfig, Trainer, _for_compute, accumulate
+from cegrpo.types import Branch, Completion, Group, Prompt, Request, Tree
+from flaxvlm.params import cast, shardings
 from flaxvlm.sharding import make_mesh
 
-RL = Objective(temperature=0.7, clip=(0.2, 0.28))
+RL = LossConfig(temperature=0.7, clip=(0.2, 0.28))
 REWARDS = [[1.3, 0.3, -1, 0.3], [0.3, 0.3, 0.3, 0.3], [1.3, 1.3, 1.3, 0.2], [0.0, 1.0, 0.5, 0.5]]
-SHAPE = Shape(rows=2, length=192, image_tokens=32)
+SHAPE = BatchShape(rows=2, length=192, image_tokens=32)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,7 @@ def groups(world):
         for trunk, own in zip(trunks, lengths, strict=True)
     ]
     return [
-        grpo.compared(Group(Start(None), own, [], [], rewards), Settings())
+        grpo.compared(Group(Prompt(None), own, [], [], rewards), Settings())
         for own, rewards in zip(completions, REWARDS, strict=True)
     ]
 
@@ -107,9 +106,9 @@ def fresh(instance, world, dtype=jnp.float32):
     ("mesh", "shape", "micro_batches"),
     [
         ((1, 1, 1), SHAPE, 1),
-        ((1, 1, 1), Shape(1, 80, 16), 5),  # Trees are split, and their trunks repeated.
+        ((1, 1, 1), BatchShape(1, 80, 16), 5),  # Trees are split, and their trunks repeated.
         ((1, 2, 2), SHAPE, 1),
-        ((2, 2, 1), Shape(4, 80, 16), 2),
+        ((2, 2, 1), BatchShape(4, 80, 16), 2),
     ],
 )
 def test_packed_trees_give_the_formulas_loss_and_gradient(world, groups, expected, mesh, shape, micro_batches):
@@ -130,7 +129,7 @@ def test_sft_is_the_weighted_likelihood_and_needs_no_program_of_its_own(world, g
     loss = lambda policy: -0.5 * plain.distributions(policy, row, world.allowed, 1.0)[places, completion.ids].sum()  # noqa: E731
     gradients(instance, world.policy, trees)
     programs = accumulate._cache_size()
-    sums, _ = gradients(instance, world.policy, trees, Objective())
+    sums, _ = gradients(instance, world.policy, trees, LossConfig())
     assert accumulate._cache_size() == programs
     value, gradient = jax.jit(jax.value_and_grad(loss))(world.policy)
     np.testing.assert_allclose(sums.likelihood_loss, value, rtol=1e-5)
@@ -143,7 +142,7 @@ def test_keeping_tied_groups_changes_nothing(world, groups, expected):
 
 
 def test_chunked_logprobs_without_remat_change_nothing(world, groups, expected, monkeypatch):
-    monkeypatch.setattr(losses, "LOGITS_PER_ROW", 32 * len(world.allowed))
+    monkeypatch.setattr(logprobs, "LOGITS_PER_ROW", 32 * len(world.allowed))
     assert_close(gradients(trainer(world, remat=False), world.policy, trees_of(groups))[0], expected)
 
 
@@ -156,7 +155,7 @@ def test_the_clip_follows_the_formula_once_the_policy_has_moved(world, groups):
     assert_close(second, formula(world, groups, moved))
 
 
-@pytest.mark.parametrize("shape", [SHAPE, Shape(1, 80, 16)])
+@pytest.mark.parametrize("shape", [SHAPE, BatchShape(1, 80, 16)])
 def test_a_deep_tree_equals_its_paths(world, shape):
     a, b, c, d, e = np.split(np.random.default_rng(1).integers(0, 256, 60, np.int32), [6, 14, 30, 48])
     trunk, instance = world.trunks[0], trainer(world, shape=shape)
@@ -172,9 +171,11 @@ def test_a_deep_tree_equals_its_paths(world, shape):
 def test_sampled_logprobs_equal_the_trainers_and_the_gap_is_measured(world):
     trunks = [*world.trunks, world.trunks[1].extend(np.arange(9, dtype=np.int32))]
     sampler = Sampler(
-        world.policy, world.tokenizer, Capacity(120, 40, slots=4, chunk=3, prefill_tokens=128), jnp.float32
+        world.policy, world.tokenizer, SamplerConfig(120, 40, slots=4, chunk=3, prefill_tokens=128), jnp.float32
     )
-    sampled = sampler.sample([Request(trunk, 2, (1,)) for trunk in trunks], Decoding(40, 0.7, top_k=20, top_p=0.8))
+    sampled = sampler.sample(
+        [Request(trunk, 2, (1,)) for trunk in trunks], SamplingParams(40, 0.7, top_k=20, top_p=0.8)
+    )
     for shift in (0, 0.25):
         trees = [Tree(group[0].trunk, tuple(Branch(c.ids, 1, c.logprobs + shift) for c in group)) for group in sampled]
         sums, _ = gradients(trainer(world), world.policy, trees)
@@ -243,7 +244,7 @@ def test_in_bfloat16_a_common_tokens_embedding_gets_its_whole_gradient(world):
 
 def test_packing_takes_the_shape_with_least_padding_and_never_cuts(world, groups):
     trees = trees_of(groups)
-    (batch,) = pack(trees, [Shape(2, 1024, 64), SHAPE, Shape(2, 64, 16)])
+    (batch,) = pack(trees, [BatchShape(2, 1024, 64), SHAPE, BatchShape(2, 64, 16)])
     assert batch.at.shape == (2, 192)
     with pytest.raises(ValueError, match="No row holds"):
-        list(pack(trees, [Shape(2, 64, 16)]))
+        list(pack(trees, [BatchShape(2, 64, 16)]))

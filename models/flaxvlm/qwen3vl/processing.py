@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
+from flaxvlm.errors import ModelError
 from flaxvlm.patches import cut
-from flaxvlm.prompt import Prompt, to_rgb
+from flaxvlm.processing import Encoded, to_rgb
 from flaxvlm.qwen3vl.config import vision_config
 from flaxvlm.qwen3vl.vision import Patches
 from flaxvlm.settings import image_settings, stop_ids
@@ -23,7 +24,7 @@ class Processor:
 
     def __init__(self, folder: Path, config: dict[str, Any], max_image_tokens: int | None = None) -> None:
         if max_image_tokens is not None and max_image_tokens < 0:
-            raise ValueError(f"max_image_tokens cannot be negative, but is {max_image_tokens}")
+            raise ModelError(f"max_image_tokens cannot be negative, but is {max_image_tokens}")
         self.folder = folder
         self._vision = vision_config(config)
         self._image_id = config["image_token_id"]
@@ -51,15 +52,15 @@ class Processor:
     def changed_files(self) -> dict[str, Any]:
         return self._files
 
-    def prompt(self, text: str, image: Image.Image | None = None) -> Prompt:
+    def prompt(self, text: str, image: Image.Image | None = None) -> Encoded:
         ids = self.tokenizer.encode_turn(text, has_image=image is not None)
         if image is None:
-            return Prompt(ids, positions(len(ids), 0, 0, 0), np.arange(0), None)
+            return Encoded(ids, positions(len(ids), 0, 0, 0), np.arange(0), None)
         image = to_rgb(image)
         height, width = fit_size(image.height, image.width, self._token_side, self._min_pixels, self._max_pixels)
         rows, columns = height // self._token_side, width // self._token_side
         (start,) = np.flatnonzero(ids == self._image_id).tolist()
-        return Prompt(
+        return Encoded(
             ids=np.insert(ids, start, [self._image_id] * (rows * columns - 1)),
             positions=positions(start, rows, columns, len(ids) - start - 1),
             image_at=start + np.arange(rows * columns),
@@ -82,7 +83,7 @@ class Processor:
 def fit_size(height: int, width: int, multiple: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
     """The nearest size whose sides are multiples of `multiple` and whose area is within the limits."""
     if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-        raise ValueError(f"A {width}x{height} image is too thin: the aspect ratio may be {MAX_ASPECT_RATIO} at most")
+        raise ModelError(f"A {width}x{height} image is too thin: the aspect ratio may be {MAX_ASPECT_RATIO} at most")
     sides = [round(side / multiple) for side in (height, width)]
     area = math.prod(sides) * multiple**2
     if area > max_pixels:

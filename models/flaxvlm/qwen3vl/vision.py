@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from flaxvlm.layers import LayerNorm, Linear, Table
+from flaxvlm.layers import Embedding, LayerNorm, Linear
 from flaxvlm.patches import PatchEmbed, within_images
 from flaxvlm.qwen3vl.config import VisionConfig
 from flaxvlm.rotary import Rotation
@@ -52,7 +52,7 @@ class Tower(nnx.Module):
         self.feature_shape = (1 + len(config.deepstack_blocks), config.width * config.merge**2)
         self.head_shape = (config.heads, config.width // config.heads)
         self.patch_embed = PatchEmbed(config.width, (3, config.frames, config.patch_size, config.patch_size))
-        self.pos_embed = Table(config.table_side**2, config.width, (None, "embed"))
+        self.pos_embed = Embedding(config.table_side**2, config.width, (None, "embed"))
         self.blocks = Block(config)
         self.kernel = "xla"
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 from flaxvlm.decoder import DecoderConfig
+from flaxvlm.errors import ModelError
 from flaxvlm.settings import Json, decoder_config, require
 
 
@@ -30,7 +31,7 @@ def vision_config(config: Json) -> VisionConfig:
     side = vision["image_size"] / vision["patch_size"]
     # transformers finds a patch's position from a rounded fraction of the side, which is exact only for these.
     if side not in (2**power for power in range(10)):
-        raise ValueError(f"config.json has images of {side:g} patches a side, but only a power of two is supported")
+        raise ModelError(f"config.json has images of {side:g} patches a side, but only a power of two is supported")
     return VisionConfig(
         depth=vision["num_hidden_layers"],
         width=vision["hidden_size"],

@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 
 from flaxvlm import settings
+from flaxvlm.errors import ModelError
 from flaxvlm.patches import cut
-from flaxvlm.prompt import Prompt, to_rgb
+from flaxvlm.processing import Encoded, to_rgb
 from flaxvlm.smolvlm.config import vision_config
 from flaxvlm.smolvlm.vision import Patches
 from flaxvlm.tokenizer import Tokenizer
@@ -25,7 +26,7 @@ class Processor:
         self._vision = vision = vision_config(config)
         self._tokens = (vision.side // vision.merge) ** 2
         if max_image_tokens and max_image_tokens < self._tokens:
-            raise ValueError(
+            raise ModelError(
                 f"An image of this model is {self._tokens} tokens, over max_image_tokens={max_image_tokens}"
             )
         self._files, copies = settings.image_settings(folder)
@@ -33,7 +34,7 @@ class Processor:
             copy["do_image_splitting"] = False
         self._images = images = copies[0]
         if (side := images["max_image_size"]["longest_edge"]) != vision.side * vision.patch_size:
-            raise ValueError(f"{folder} resizes images to {side} pixels, which is not its config.json's image_size")
+            raise ModelError(f"{folder} resizes images to {side} pixels, which is not its config.json's image_size")
         self._image_id = config["image_token_id"]
         vocab_size = config["text_config"]["vocab_size"]
         self.tokenizer = Tokenizer(folder, vocab_size, settings.stop_ids(folder), [self._image_id])
@@ -42,7 +43,7 @@ class Processor:
     def changed_files(self) -> dict[str, Any]:
         return self._files
 
-    def prompt(self, text: str, image: Image.Image | None = None) -> Prompt:
+    def prompt(self, text: str, image: Image.Image | None = None) -> Encoded:
         ids, image_at, patches = self.tokenizer.encode_turn(text, has_image=image is not None), np.arange(0), None
         if image is not None:
             (at,), (border, whole) = np.flatnonzero(ids == self._image_id), self.tokenizer.special_ids(_BORDER, _WHOLE)
@@ -50,7 +51,7 @@ class Processor:
                 [*ids[:at], border, whole, *[self._image_id] * self._tokens, border, *ids[at + 1 :]], np.int32
             )
             image_at, patches = at + 2 + np.arange(self._tokens), self._patches(to_rgb(image))
-        return Prompt(ids, np.arange(len(ids), dtype=np.int32)[:, None], image_at, patches)
+        return Encoded(ids, np.arange(len(ids), dtype=np.int32)[:, None], image_at, patches)
 
     def _patches(self, image: Image.Image) -> Patches:
         vision, images = self._vision, self._images

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from flaxvlm.layers import LayerNorm, Linear, Table
+from flaxvlm.layers import Embedding, LayerNorm, Linear
 from flaxvlm.patches import PatchEmbed, within_images
 from flaxvlm.sharding import constrain
 from flaxvlm.smolvlm.config import VisionConfig
@@ -50,7 +50,7 @@ class Tower(nnx.Module):
         self.feature_shape = (1, config.width * config.merge**2)
         self.head_shape = (config.heads, config.width // config.heads)
         self.patch_embedding = PatchEmbed(config.width, (3, config.patch_size, config.patch_size))
-        self.position_embedding = Table(config.side**2, config.width, (None, "embed"))
+        self.position_embedding = Embedding(config.side**2, config.width, (None, "embed"))
         self.blocks = Block(config)
         self.post_layernorm = LayerNorm(config.width, config.epsilon)
         self.kernel = "xla"

@@ -1,0 +1,120 @@
+"""What the model is shown of a diagram: the image, code that redraws it, or a description."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from cegrpo.data.readers import entries
+from cegrpo.data.schema import as_text
+from cegrpo.evaluation.extraction import perception
+from cegrpo.evaluation.judges import Ask, ask_all
+from cegrpo.evaluation.responses import Suite
+from cegrpo.evaluation.store import GIVEN, Store
+from cegrpo.runtime.errors import DataError
+from cegrpo.types import Problem, Skipped
+
+Texts = dict[str, dict[str, str]]  # By benchmark, and then by problem id.
+
+_REQUESTS = {
+    "code": "Write a Python program that redraws this diagram with Matplotlib. Name each point and give it "
+    "coordinates, and draw every line, circle, mark and text that the image shows. Solve nothing. Reply with only the "
+    "program.",
+    "description": "Describe this diagram for someone who cannot see it: its points, lines, circles and shapes, how "
+    "they meet, and every mark and label with what it belongs to. Copy any other text in it. Solve nothing.",
+}
+_HEADINGS = {"code": "This program draws the diagram:", "description": "A description of the diagram:"}
+_FENCED = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_COLUMNS = ("benchmark", "id", "text")
+log = logging.getLogger(__name__)
+
+
+def kind_of(condition: str) -> str | None:
+    """Which text a value of `--input` shows: code, a description or none."""
+    return next((kind for kind in _HEADINGS if condition.endswith(kind)), None)
+
+
+def prompts(problems: Sequence[Problem], condition: str, texts: Mapping[str, str]) -> list[Problem | Skipped]:
+    """Each problem as `condition` shows it. One that has no image stays as it is."""
+
+    def shown(problem: Problem) -> Problem | Skipped:
+        if not (kind := kind_of(condition)) or problem.image is None:
+            return problem
+        if not texts.get(problem.id):
+            return Skipped(problem.id, f"it has no {kind}")
+        question = f"{_HEADINGS[kind]}\n{texts[problem.id]}\n\n{problem.question}"
+        return dataclasses.replace(problem, question=question, image=problem.image if "image" in condition else None)
+
+    return [*map(shown, problems)]
+
+
+def own_code(store: Store, name: str) -> dict[str, str]:
+    """The perception program of each draft that has one."""
+    rows = store.rows(name, "drafts") or ()
+    return {row.id: code for row in rows if row.responses and (code := perception(row.responses[0].text))}
+
+
+def from_endpoint(store: Store, suites: Sequence[Suite], kind: str, ask: Ask) -> Texts:
+    """A first stage's text for each image. They are kept in given.json, so that a resumed evaluation has the same."""
+
+    def describe(image: Path | bytes) -> str:
+        text = ask(_REQUESTS[kind], [image], 0)
+        return (fenced[1] if kind == "code" and (fenced := _FENCED.search(text)) else text).strip()
+
+    return kept(store, GIVEN, suites, describe)
+
+
+def kept(store: Store, file: str, suites: Sequence[Suite], write: Callable[[Path | bytes], str]) -> Texts:
+    """What `write` says of each image, unless `file` has it already. `read_texts` reads that file too."""
+    saved = store.read(file, [])
+    for suite in suites:
+        if all(row["benchmark"] != suite.name for row in saved):
+            images = {problem.id: problem.image for problem in suite.problems if problem.image is not None}
+            texts = zip(images, ask_all(write, [*images.values()], suite.name), strict=True)
+            saved += [{"benchmark": suite.name, "id": id, "text": text} for id, text in texts]
+            store.write(file, saved)
+    return {suite.name: {r["id"]: r["text"] for r in saved if r["benchmark"] == suite.name} for suite in suites}
+
+
+def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
+    """The texts in a table with the columns id, text and perhaps benchmark, for the `ids` of each benchmark.
+
+    Raises:
+        DataError: A row is unreadable, repeated or could be of two benchmarks, or a benchmark has no text at all.
+    """
+    known = {name: set(own) for name, own in ids.items()}
+    texts: Texts = {name: {} for name in ids}
+    strays = []
+    for entry in entries(file, _COLUMNS):
+        try:
+            if isinstance(entry.record, DataError):
+                raise entry.record
+            benchmark, id, text = _fields(entry.record)
+            if not any(id in own for own in known.values()):
+                id = re.sub(r"^(\d+)\.0+$", r"\1", id)  # As a data frame writes whole numbers once one is missing.
+            names = [name for name in known if id in known[name] and benchmark.lower() in ("", name)]
+            if len(names) > 1:
+                raise DataError(f'id {id!r} is in both {names[0]} and {names[1]}; add a "benchmark" to each row')
+            if not names:
+                strays.append(f"{entry.name}, with benchmark {benchmark!r:.40} and id {id!r:.40}")
+            for name in names:
+                if texts[name].setdefault(id, text) != text:
+                    raise DataError(f"id {id!r} has another text in an earlier row")
+        except DataError as error:
+            raise DataError(f"{file}, {entry.name}: {error}") from None
+    if strays:
+        log.warning("%s: %d rows are for no problem here, such as %s", file, len(strays), strays[0])
+    for name, own in ids.items():
+        if not any(texts[name].values()):
+            raise DataError(f"{file} has no text for {name}, whose first id is {own[0]!r}")
+    return texts
+
+
+def _fields(record: Mapping[str, object]) -> list[str]:
+    fields = {key.strip().lower(): value for key, value in record.items()}
+    if "text" not in fields or fields.get("id") is None:
+        raise DataError('a row needs an "id" and a "text"')
+    if isinstance(lines := fields["text"], list):
+        fields["text"] = "\n".join(line if isinstance(line, str) else as_text(line, "text") for line in lines)
+    return [as_text(fields.get(name), name) for name in _COLUMNS]

@@ -1,1 +1,0 @@
-"""The Code-CoT protocol: traces, their events and the prompt that asks for them. Private."""

@@ -1,1 +1,0 @@
-"""The reward: action checks, penalties, answer grading and the code sandbox. Private."""

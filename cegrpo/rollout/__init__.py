@@ -1,0 +1,1 @@
+"""From problems to scored groups of responses."""

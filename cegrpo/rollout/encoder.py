@@ -1,0 +1,126 @@
+"""From problems to trunks."""
+
+import collections
+import functools
+import json
+import logging
+import operator
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from cegrpo.data.images import open_image
+from cegrpo.runtime import multihost
+from cegrpo.runtime.errors import UserError
+from cegrpo.tasks.geometry.prompt import user_text
+from cegrpo.tasks.geometry.reward import GEOMETRY
+from cegrpo.tasks.task import Task
+from cegrpo.types import Problem, Skipped, Trunk
+from flaxvlm.processing import Encoded, Processor
+from flaxvlm.vision import calls_for, encode_images
+
+INSTRUCTION_FILE = "cegrpo.json"
+CACHE_BYTES = 1 << 30
+log = logging.getLogger(__name__)
+
+
+def instruction_of(model_folder: Path, given: str | None = None, task: Task = GEOMETRY) -> str:
+    """The one that is `given`, or else the task's for this model."""
+    if given is not None:
+        return given
+    file = model_folder / INSTRUCTION_FILE
+    return task.instruction_for(json.loads(file.read_bytes())["instruction"] if file.exists() else None)
+
+
+class PromptEncoder:
+    """Makes trunks, and remembers the latest: the tower is frozen, so its output for an image never changes."""
+
+    def __init__(
+        self,
+        processor: Processor,
+        tower: Any,
+        mesh: Mesh,
+        dtype: DTypeLike,
+        instruction: str,
+        max_tokens: float = np.inf,
+        max_image_tokens: int | None = None,
+    ) -> None:
+        self.processor, self.tower, self.instruction = processor, tower, instruction
+        self._mesh, self._dtype = mesh, jnp.dtype(dtype)
+        self._max_tokens, self._max_image_tokens = max_tokens, max_image_tokens
+        self._cache: collections.OrderedDict[Problem, Trunk | Skipped] = collections.OrderedDict()
+        self._cached_bytes = 0
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="prompts")
+        self._ahead: dict[Problem, Future[Encoded]] = {}
+
+    def with_instruction(self, instruction: str) -> "PromptEncoder":
+        limits = (self._max_tokens, self._max_image_tokens)
+        return PromptEncoder(self.processor, self.tower, self._mesh, self._dtype, instruction, *limits)
+
+    def prefetch(self, problems: Sequence[Problem]) -> None:
+        """Starts to decode the images and make the prompts that `encode` will need next.
+
+        The tower waits until then: on a pod, a second thread's collectives could cross those of the step.
+        """
+        self._ahead = {p: self._reader.submit(self._prompt, p) for p in dict.fromkeys(problems) if p not in self._cache}
+
+    def encode(self, problems: Sequence[Problem]) -> list[Trunk | Skipped]:
+        """Each problem's prompt, or why it has none. A prompt over the limit is never cut.
+
+        The tower runs on the whole mesh, so all hosts call this together, each with its own problems.
+        """
+        new = [problem for problem in dict.fromkeys(problems) if problem not in self._cache]
+        for start in range(0, max(multihost.allgather(len(new), "counting the images")), 32):
+            self._add(new[start : start + 32])  # A few at a time, as patches take far more memory than features.
+        for problem in problems:
+            self._cache.move_to_end(problem)
+        trunks = [self._cache[problem] for problem in problems]
+        while self._cached_bytes > CACHE_BYTES:
+            _, oldest = self._cache.popitem(last=False)
+            self._cached_bytes -= _size(oldest)
+        return trunks
+
+    def _add(self, problems: Sequence[Problem]) -> None:
+        prompts = {}
+        for problem in problems:
+            try:
+                prompts[problem] = (
+                    self._ahead.pop(problem).result() if problem in self._ahead else self._prompt(problem)
+                )
+            except ValueError as error:
+                log.warning("Problem %s cannot be used: %s", problem.id, error)
+                self._cache[problem] = Skipped(problem.id, str(error))
+        images = [prompt.patches for prompt in prompts.values() if prompt.patches is not None]
+        encoded = iter(self._encode(images))
+        for problem, prompt in prompts.items():
+            features = (
+                np.zeros((0, *self.tower.feature_shape), self._dtype) if prompt.patches is None else next(encoded)
+            )
+            self._cache[problem] = trunk = Trunk(prompt.ids, prompt.positions, prompt.image_at, features)
+            self._cached_bytes += _size(trunk)
+
+    def _encode(self, images: Sequence[Any]) -> list[np.ndarray]:
+        largest = self._max_image_tokens or 0
+        needs = multihost.allgather(calls_for(self.tower, images, self._mesh, largest), "encoding images")
+        with multihost.deadline("encoding images"):
+            most = functools.reduce(operator.or_, needs)
+            return encode_images(self.tower, images, self._mesh, self._dtype, largest, most)
+
+    def _prompt(self, problem: Problem) -> Encoded:
+        image = None if problem.image is None else open_image(problem.image)
+        prompt = self.processor.prompt(user_text(problem.question, problem.choices, self.instruction), image)
+        if self._max_image_tokens and len(prompt.image_at) > self._max_image_tokens:
+            raise UserError(f"its image is too thin to fit model.max_image_tokens={self._max_image_tokens}")
+        if len(prompt.ids) > self._max_tokens:
+            raise UserError(f"its prompt has {len(prompt.ids)} tokens, over prompt.max_tokens={self._max_tokens}")
+        return prompt
+
+
+def _size(trunk: Trunk | Skipped) -> int:
+    return trunk.features.nbytes + trunk.positions.nbytes if isinstance(trunk, Trunk) else 0

@@ -1,0 +1,1 @@
+"""Hosts, files, the workdir, errors and the loading of a user's code."""

@@ -1,0 +1,1 @@
+"""SFT, harvest, RL, tests and export, from a config. Start reading at `rl.py`."""

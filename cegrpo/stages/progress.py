@@ -1,0 +1,80 @@
+"""How far a run has come. The first host reads that from the workdir and tells the others, so that all act alike."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cegrpo.runtime import multihost
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.training.checkpoints import saved_step
+
+PREFIX_FILE, FINISHED_FILE = "prefixes.json", "finished.json"
+
+
+def read_json(workdir: Workdir, name: str) -> Any:
+    """Empty if there is no such file."""
+    return multihost.broadcast(lambda: workdir.read_json(name, {}), f"reading {name}")
+
+
+def read_text(workdir: Workdir, name: str) -> str | None:
+    return multihost.broadcast(lambda: workdir.read_text(name), f"reading {name}")
+
+
+def last_saved(workdir: Workdir, stage: str, which: str) -> int:
+    """The step of a stage's `latest` or `best` checkpoint, or 0."""
+    return multihost.broadcast(lambda: saved_step(workdir.checkpoints(stage, which)), "looking for checkpoints")
+
+
+def has_pool(workdir: Workdir) -> bool:
+    return read_text(workdir, PREFIX_FILE) is not None
+
+
+def begun(workdir: Workdir) -> dict[str, int]:
+    """The stages that have left something behind, each with the last step that it saved."""
+    steps = {"base": int("base" in read_json(workdir, "summary.json")), "harvest": int(has_pool(workdir))}
+    for stage in ("sft", "rl"):
+        steps[stage] = max(last_saved(workdir, stage, "latest"), last_saved(workdir, stage, "best"))
+    return {stage: step for stage, step in steps.items() if step}
+
+
+def pending(config: ConfigDict, workdir: Workdir, stage: str) -> bool:
+    """Whether a training stage has steps left at its present length."""
+    return config[stage].steps != 0 and read_json(workdir, FINISHED_FILE).get(stage) != _length(config, stage)
+
+
+def finish(config: ConfigDict, workdir: Workdir, stage: str) -> None:
+    """Notes the stage's end. A test of weights that are no longer its best is first taken out of the summary."""
+    step = last_saved(workdir, stage, "best")
+    if not workdir.writes:
+        return
+    summary, tests = workdir.summary(), (stage, f"{stage}_blank")
+    current = {name: entry for name, entry in summary.items() if name not in tests or entry["step"] == step}
+    if current != summary:
+        workdir.write_json("summary.json", current)
+    workdir.write_json(FINISHED_FILE, workdir.read_json(FINISHED_FILE, {}) | {stage: _length(config, stage)})
+
+
+def latest_stage(workdir: Workdir) -> str:
+    return next((stage for stage in ("rl", "sft") if last_saved(workdir, stage, "best")), "base")
+
+
+def stage_before_rl(config: ConfigDict, workdir: Workdir) -> str:
+    if pending(config, workdir, "sft"):
+        raise UserError(f"SFT has not finished in {workdir.path}: run `cegrpo sft`, or set sft.steps=0")
+    return "base" if config.sft.steps == 0 else "sft"
+
+
+def best_step(workdir: Workdir, stage: str) -> int:
+    step = last_saved(workdir, stage, "best")
+    if stage != "base" and not step:
+        raise UserError(f"{workdir.path} has no weights from {stage} yet: run `cegrpo {stage}`")
+    return step
+
+
+def _length(config: ConfigDict, stage: str) -> dict[str, Any]:
+    """What bounds a training stage, as finished.json notes it."""
+    length = {"steps": config[stage].steps, "epochs": config[stage].epochs}
+    if stage == "rl" and config.rl.max_tokens:
+        length["max_tokens"] = config.rl.max_tokens
+    return length

@@ -1,0 +1,88 @@
+"""The RL loop: grow groups as the method asks, weigh each token by its advantage, and take a step."""
+
+import math
+from collections.abc import Mapping
+
+from ml_collections import ConfigDict
+
+from cegrpo.credit import methods
+from cegrpo.credit.weights import weigh
+from cegrpo.rollout import dump
+from cegrpo.rollout.metrics import step_metrics
+from cegrpo.rollout.rollout import Environment, Rollout, numbered
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.stages import opening, progress, settings, testing
+from cegrpo.stages.loop import Batches, Loop, Metrics
+from cegrpo.stages.prefix_pool import PrefixPool
+from cegrpo.stages.setup import Setup
+from cegrpo.stages.splits import Split
+from cegrpo.stages.update import train_step
+from cegrpo.types import Group
+from flaxvlm.model import LanguageModel
+from flaxvlm.params import cast, merge, trainable
+
+
+def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Split]) -> None:
+    config, rl = setup.config, setup.config.rl
+    start, env = progress.stage_before_rl(config, workdir), opening.with_drafts(env, workdir)
+    pool = PrefixPool(config, workdir, env, data["rl"].problems)
+    trainer, loss = setup.trainer(env.tokenizer.allowed), settings.rl_loss(config)
+    validate, budget = testing.validator(config, env, data), _token_budget(config, workdir)
+
+    with Loop(workdir, "rl", pool.batches, validate, budget) as loop:
+        state = loop.resume(trainer.start(opening.load_weights(setup, workdir, start).policy))
+        reference = merge(_reference(setup, workdir, start), state.policy) if rl.kl else None
+        for step in loop:
+            with loop.timed("prepare"):
+                harvested_tokens = pool.refresh(step, state.policy)
+            groups, metrics = grow_groups(config, env, state.policy, pool.batches, step)
+            env.encoder.prefetch([prompt.problem for prompt in pool.batches.local_batch(step + 1).values()])
+            with loop.timed("update"):
+                trees = weigh(groups, rl.normalizer, config.response.max_tokens, kl=bool(rl.kl))
+                rate = pool.batches.learning_rate(step)
+                state, update = train_step(trainer, state, trees, loss, rate, rl.updates_per_batch, reference)
+            dump.save(workdir, step, groups, env.tokenizer.pieces, env.task.spans, rl.saved_trees)
+            metrics["tokens/generated"] += harvested_tokens
+            loop.record(step, state, update | metrics)
+    progress.finish(config, workdir, "rl")
+
+
+def grow_groups(
+    config: ConfigDict, env: Environment, policy: LanguageModel, batches: Batches, step: int
+) -> tuple[list[Group], Metrics]:
+    """Samples, forks, scores and credits. The rollout, with its weights and its cache, is gone before the update."""
+    method, method_settings = settings.method_of(config), settings.method_settings(config, env.task)
+    seed = (settings.rollout_seed(config), step)
+    rollout = Rollout(env, policy, settings.rl_params(config), seed, config.rl.shuffle_rewards)
+
+    def replacements(turn: int, count: int) -> list[Group]:
+        prompts = batches.extra(step, turn, methods.online_prompts(count, method.online_share))
+        return method.function(rollout, numbered(prompts), method_settings)
+
+    groups = method.function(rollout, numbered(batches.local_batch(step)), method_settings)
+    groups = methods.resampled(groups, replacements, config.rl.resample_rounds)
+    return groups, step_metrics(rollout, groups, batches.size)
+
+
+def require_earlier_stages(config: ConfigDict, workdir: Workdir) -> None:
+    progress.stage_before_rl(config, workdir)
+    if settings.method_of(config).uses_pool and not progress.has_pool(workdir):
+        raise UserError(f"{workdir.path} has no prefixes: run `cegrpo harvest`, or set rl.prefix_share=0")
+
+
+def _reference(setup: Setup, workdir: Workdir, stage: str) -> LanguageModel:
+    """The trained part of the policy that the KL term stays near."""
+    return cast(trainable(opening.load_weights(setup, workdir, stage).policy), setup.dtype)
+
+
+def _token_budget(config: ConfigDict, workdir: Workdir) -> float:
+    """What the harvest has left of `rl.max_tokens`."""
+    if not config.rl.max_tokens:
+        return math.inf
+    if not settings.method_of(config).uses_pool:
+        return config.rl.max_tokens
+    harvested = progress.read_json(workdir, "summary.json")["harvest"]["tokens"]
+    if harvested >= config.rl.max_tokens:
+        raise UserError(f"The harvest's {harvested} tokens leave nothing of rl.max_tokens: raise it")
+    return config.rl.max_tokens - harvested

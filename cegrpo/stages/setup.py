@@ -1,0 +1,225 @@
+"""A config laid out on devices. A run fills it with weights, and `cegrpo fit` compiles for it without any."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from ml_collections import ConfigDict
+
+from cegrpo.playground import BASE_MODEL
+from cegrpo.rollout.encoder import PromptEncoder, instruction_of
+from cegrpo.runtime import multihost
+from cegrpo.runtime.errors import ConfigError
+from cegrpo.sampling import memory
+from cegrpo.sampling.config import SamplerConfig
+from cegrpo.sampling.reshard import decoding_mesh, moving
+from cegrpo.stages import kernel_checks, settings
+from cegrpo.tasks.scorer import load_task
+from cegrpo.tasks.task import Task
+from cegrpo.training.step import Trainer, batch_shapes
+from flaxvlm import load_processor, lora
+from flaxvlm.attention import has_bfloat16, usable_kernels
+from flaxvlm.hf import abstract_model, read_weights
+from flaxvlm.model import LanguageModel, Model
+from flaxvlm.params import abstract_sharded, merge, select, trainable
+from flaxvlm.processing import Processor
+from flaxvlm.sharding import make_mesh, mesh_of, shard_count
+
+USABLE = 0.88  # Of a device's memory. The rest is for the runtime, for fragmentation, and for what estimates miss.
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """`tower` and `policy` are abstract.
+
+    Attributes:
+        hosts: Each has an equal run of the mesh's devices.
+        memory: The bytes that a device can hold.
+        sampler_kernel: What reads the cache while decoding.
+    """
+
+    config: ConfigDict
+    mesh: Mesh
+    hosts: int
+    memory: int
+    dtype: np.dtype
+    tower: Any
+    policy: LanguageModel
+    sampler_kernel: str
+
+    @classmethod
+    def here(cls, config: ConfigDict) -> "Setup":
+        """On the devices of this run, with the kernels that serve them best. All hosts call this together."""
+        memory = min(multihost.allgather(_device_memory(), "comparing the devices' memory"))
+        model, mesh = abstract_model(model_source(config.model.source)), make_mesh(**config.mesh)
+        setup = cls.of(config, model, _lora_token_ids(config), mesh, jax.devices()[0], multihost.count(), memory)
+        return setup if jax.default_backend() == "cpu" else setup.with_checked_kernels()
+
+    @classmethod
+    def of(
+        cls,
+        config: ConfigDict,
+        model: Model,
+        token_ids: tuple[int, ...],
+        mesh: Mesh,
+        device: Any,
+        host_count: int,
+        memory: int,
+    ) -> "Setup":
+        """`model` is abstract, and `token_ids` are those of `lora.tokens`. `device` decides the dtype and kernels."""
+        dtype, kernel = compute_dtype(config.model.dtype, device), config.model.attention
+        best, *others = usable_kernels(device, dtype)
+        if kernel not in ("auto", best, *others):
+            raise ConfigError(f"model.attention={kernel} cannot run on {device.device_kind} in {dtype}: use {best}")
+        model.use_kernel(best if kernel == "auto" else kernel)
+        sampler_kernel = config.sampler.kernel
+        if sampler_kernel == "auto":
+            sampler_kernel = "pallas" if device.platform == "tpu" else "xla"
+        if sampler_kernel == "pallas" and device.platform == "gpu":
+            raise ConfigError(f"sampler.kernel=pallas is for TPUs, and cannot run on {device.device_kind}: use xla")
+        policy = model.language
+        if config.lora.rank:
+            policy = lora.adapted(policy, config.lora.rank, config.lora.alpha, token_ids)
+        tower, policy = abstract_sharded(model.tower, _tower_mesh(mesh), dtype), abstract_sharded(policy, mesh)
+        decoding_mesh(policy, config.sampler.tensor)  # Refuses a replica that the devices cannot form.
+        return cls(config, mesh, host_count, memory, dtype, tower, policy, sampler_kernel)
+
+    def with_checked_kernels(self) -> "Setup":
+        """Compares each Pallas kernel of ours with plain XLA. Under `auto`, XLA replaces one that fails."""
+        config, setup = self.config, self
+        if self.policy.kernel == "flash":  # `auto` never chooses it.
+            kernel_checks.checked("model.attention", "flash", True, self.sequence_error, self.dtype)
+        if self.sampler_kernel == "pallas":
+            asked_for = config.sampler.kernel != "auto"
+            kernel = kernel_checks.checked("sampler.kernel", "pallas", asked_for, self.paged_error, self.dtype)
+            setup = dataclasses.replace(setup, sampler_kernel=kernel)
+        return setup
+
+    def sequence_error(self, dtype: DTypeLike | None = None) -> float:
+        """Of the kernel for whole sequences, against plain XLA."""
+        heads = (self.policy.decoder.config, self.tower.head_shape)
+        return kernel_checks.sequence_error(self.policy.kernel, self.tower_mesh, dtype or self.dtype, *heads)
+
+    def paged_error(self, dtype: DTypeLike | None = None) -> float:
+        """Of the Pallas kernel that reads the cache, against plain XLA."""
+        sizes = (self.policy.decoder.config, self.sampler_config, self.config.rl.group_size)
+        return kernel_checks.paged_error(self.decoding_mesh, dtype or self.dtype, *sizes)
+
+    @functools.cached_property
+    def processor(self) -> Processor:
+        return load_processor(model_source(self.config.model.source), self.config.model.max_image_tokens)
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return load_task(self.config.task)
+
+    @property
+    def tower_mesh(self) -> Mesh:
+        return _tower_mesh(self.mesh)
+
+    @property
+    def decoding_mesh(self) -> Mesh:
+        return decoding_mesh(self.policy, self.config.sampler.tensor)
+
+    @functools.cached_property
+    def sampler_config(self) -> SamplerConfig:
+        """Slots and pages that the config leaves unset follow from an RL step's batch and the devices' memory."""
+        config, (replicas, _, tensor) = self.config, self.decoding_mesh.devices.shape
+        lengths = (config.prompt.max_tokens, config.response.max_tokens, config.model.max_image_tokens)
+        given = config.sampler.to_dict() | {"slots": 1, "tensor": tensor, "kernel": self.sampler_kernel}
+        sizes = SamplerConfig(*lengths, **given)
+
+        groups = math.ceil(math.ceil(config.rl.batch_size / self.hosts) * self.hosts / replicas)
+        branches = groups * config.rl.group_size
+        model = (self.policy.decoder.config, self.dtype, int(USABLE * self.memory) - self._held_while_sampling())
+        if config.sampler.slots is None:
+            sizes = memory.fit_slots(sizes, *model, branches)
+        else:
+            sizes = dataclasses.replace(sizes, slots=math.ceil(config.sampler.slots * self.hosts / replicas))
+        if config.sampler.pages is None:
+            kept = branches if settings.method_of(config).forks_its_own else 0
+            sizes = memory.fit_pages(sizes, *model, kept)
+        return sizes
+
+    def _held_while_sampling(self) -> int:
+        """The bytes on a device of all weights, in training's layout and the sampler's, and of Adam's moments."""
+        adam = [trainable(self.policy)] * 2
+        reference = trainable(abstract_sharded(self.policy, self.mesh, self.dtype)) if self.config.rl.kl else None
+        copy = abstract_sharded(moving(self.policy, self.decoding_mesh, self.dtype), self.decoding_mesh, self.dtype)
+        return memory.bytes_per_chip((self.tower, self.policy, adam, reference, copy))
+
+    def trainer(self, allowed: Any) -> Trainer:
+        train = self.config.train
+        shards = shard_count(self.mesh, "batch") // self.hosts
+        shapes = batch_shapes(shards, train.row_lengths, train.tokens_per_device, self.config.model.max_image_tokens)
+        return Trainer(self.mesh, shapes, allowed, self.dtype, train.remat, settings.optimizer_of(self.config))
+
+    def encoder(self) -> PromptEncoder:
+        """Loads the tower."""
+        config, tower = self.config, self.load_tower()
+        limits = (config.prompt.max_tokens, config.model.max_image_tokens)
+        return PromptEncoder(self.processor, tower, self.tower_mesh, self.dtype, self.instruction, *limits)
+
+    @property
+    def instruction(self) -> str:
+        return instruction_of(self.processor.folder, self.config.prompt.instruction, self.task)
+
+    def load_tower(self) -> Any:
+        return self._read(self.tower, "tower.")
+
+    def load_policy(self, trained: LanguageModel | None = None) -> LanguageModel:
+        """The source's policy, or the one whose trained part is given."""
+        if not self.config.lora.rank:
+            return trained or self._read(self.policy, "language.")
+        base = self._read(select(lambda param: param.frozen, self.policy), "language.")
+        return merge(trained or lora.initial_adapters(self.policy, self.config.seed), base)
+
+    def precision(self) -> Any:
+        """A context in which float32 means float32. By default, accelerators round a matmul's inputs."""
+        exact = self.dtype == jnp.float32 and self.mesh.devices.flat[0].platform != "cpu"
+        return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
+
+    def _read(self, like: Any, prefix: str) -> Any:
+        return read_weights(model_source(self.config.model.source), like, prefix)
+
+
+def model_source(name: str) -> str | Path:
+    """A folder or hub id, or the built-in base model for `playground`."""
+    return BASE_MODEL if name == "playground" else name
+
+
+def compute_dtype(name: str = "auto", device: jax.Device | None = None) -> np.dtype:
+    if name == "auto":
+        name = "bfloat16" if has_bfloat16(device or jax.devices()[0]) else "float32"
+    return jnp.dtype(name)
+
+
+def _lora_token_ids(config: ConfigDict) -> tuple[int, ...]:
+    if not config.lora.rank or not config.lora.tokens:
+        return ()
+    tokenizer = load_processor(model_source(config.model.source)).tokenizer
+    for token in config.lora.tokens:
+        if len(tokenizer.encode(token)) != 1:
+            raise ConfigError(f"lora.tokens has {token!r}, which is not one token of {config.model.source}")
+    return tuple(int(tokenizer.encode(token)[0]) for token in config.lora.tokens)
+
+
+def _tower_mesh(mesh: Mesh) -> Mesh:
+    """Each device encodes images of its own."""
+    return mesh_of(list(mesh.devices.flat), (mesh.shape["data"], -1, 1))
+
+
+def _device_memory() -> int:
+    """CPU devices share half of the host's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * jax.local_device_count())

@@ -1,1 +1,0 @@
-"""Comparisons of runs, and the paper's studies. Private."""

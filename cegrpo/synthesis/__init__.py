@@ -1,0 +1,1 @@
+"""Writes SFT traces, with teachers or from annotations."""

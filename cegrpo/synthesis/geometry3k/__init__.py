@@ -1,0 +1,1 @@
+"""Warm-up traces from Geometry3K's annotations."""

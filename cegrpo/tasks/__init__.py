@@ -1,0 +1,1 @@
+"""What a run trains for: events, grading, the reward and its sandbox. No JAX."""

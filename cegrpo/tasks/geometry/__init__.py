@@ -1,0 +1,1 @@
+"""Code-CoT: its prompt, its traces and the paper's reward."""

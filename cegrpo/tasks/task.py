@@ -1,0 +1,89 @@
+"""What a run trains for: an instruction, a response's events, its grade and its score."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from cegrpo.runtime.seams import takes
+from cegrpo.tasks.grading import grade
+from cegrpo.tasks.sandbox.program import Program, Verdict
+from cegrpo.tasks.spans import event_spans
+from cegrpo.tasks.tags import Event, ProtocolError, tagged_events
+from cegrpo.tasks.weights import RewardWeights
+from cegrpo.types import Problem, Score, Span
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """A task, which the config key `task` names as `FILE.py:NAME` or `MODULE:NAME`. Geometry is one.
+
+    A response is valid if it has one or more events, none inside another, and ends with its one `<answer>`. Any other
+    gets the config's `reward.invalid`.
+
+    Attributes:
+        instruction: Follows each question in the prompt.
+        tags: The kinds of event: "step" stands for `<step>...</step>`. Selectors treat the first as geometry's think.
+        reward: Of a valid response and its problem: a number, or a dict with `total`. It may be `async`. By default,
+            `reward.correct` for a right answer, and else 0.
+        grade: Whether an answer's text is right for a problem, which gives the accuracy. By default, `cegrpo.grade`.
+    """
+
+    instruction: str
+    tags: Sequence[str]
+    reward: Callable[[str, Problem], Any] | None = None
+    grade: Callable[[str, Problem], bool] | None = None
+
+    runs_code: ClassVar[bool] = False  # Whether responses hold a `program`, and so need a sandbox.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.instruction, str):
+            raise TypeError(f"instruction must be a str, not {self.instruction!r}")
+        if not isinstance(self.tags, list | tuple):
+            raise TypeError(f'tags must be a list of names, such as ["step"], not {self.tags!r}')
+        for tag in self.tags:
+            if not isinstance(tag, str) or not re.fullmatch(r"[\w-]+", tag) or tag == "answer":
+                raise ValueError(f'a tag is a bare name such as "step", other than "answer", and not {tag!r}')
+        if not self.tags or len(set(self.tags)) < len(self.tags):
+            raise ValueError(f"tags must be one or more different names, not {self.tags!r}")
+        object.__setattr__(self, "tags", tuple(self.tags))
+        if self.reward is not None and not takes(self.reward, "response", "problem"):
+            raise TypeError("reward must be a function of (response, problem)")
+        if self.grade is not None and not takes(self.grade, "answer", "problem"):
+            raise TypeError("grade must be a function of (answer, problem)")
+
+    def instruction_for(self, models_own: str | None) -> str:
+        """The instruction for a model whose folder has that one, or none."""
+        return self.instruction
+
+    def parse_events(self, response: str) -> tuple[Event, ...]:
+        """One or more, or a `ProtocolError` that names the broken rule."""
+        return tagged_events(response, self.tags)
+
+    def events(self, response: str) -> tuple[Event, ...]:
+        """An invalid response has none."""
+        try:
+            return self.parse_events(response)
+        except ProtocolError:
+            return ()
+
+    def spans(self, pieces: Sequence[bytes]) -> list[Span]:
+        """Where those events lie among the tokens, given each one's bytes."""
+        return event_spans(pieces, self.events)
+
+    def is_right(self, answer: str, problem: Problem, tolerance: float) -> bool:
+        if self.grade is not None:
+            return bool(self.grade(answer, problem))
+        return grade(answer, problem.answer, problem.grading_choices, tolerance=tolerance)
+
+    def program(self, response: str) -> Program:
+        """The code of a valid response, for the sandbox to give its verdict on."""
+        return ()
+
+    def score(self, response: str, correct: bool, verdict: Verdict, weights: RewardWeights) -> Score:
+        """Of a valid response. `reward`, if there is one, then replaces the total."""
+        return Score(weights.correct * correct, valid=True, correct=correct)
+
+    def code_fault(self, response: str, verdict: Verdict) -> str | None:
+        """Why a valid and right trace is still not fit to train on, or None."""
+        return None

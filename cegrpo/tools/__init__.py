@@ -1,0 +1,1 @@
+"""What comes before a run, and the sweep that starts many."""

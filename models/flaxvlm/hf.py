@@ -1,0 +1,236 @@
+"""Loads and exports Hugging Face folders."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from flaxvlm import qwen3vl, smolvlm
+from flaxvlm.attention import best_kernel
+from flaxvlm.errors import FolderExistsError, ModelError, ModelNotFoundError
+from flaxvlm.model import Model
+from flaxvlm.params import abstract_sharded, map_weights
+from flaxvlm.processing import Processor
+from flaxvlm.sharding import make_mesh
+
+FAMILIES: dict[str, ModuleType] = {"qwen3_vl": qwen3vl, "idefics3": smolvlm}  # By `model_type`.
+INDEX = "model.safetensors.index.json"
+SIDE_FILES = ["*.json", "*.jinja", "*.txt"]
+FILE_BYTES = 4 << 30
+
+Source = str | os.PathLike[str]
+T = TypeVar("T")
+
+
+def load(source: Source, mesh: Mesh | None = None, dtype: DTypeLike = jnp.float32) -> Model:
+    """Loads the weights of a folder or hub id onto `mesh`, by default all devices.
+
+    Each device's shard is read from the files by itself, so the host never holds the whole model. A tensor that is
+    missing, left over or of the wrong shape is a ValueError.
+    """
+    mesh = mesh or make_mesh()
+    model = abstract_sharded(
+        abstract_model(source), mesh, dtype
+    )  # Refuses an unsupported model before its weights download.
+    model.use_kernel(best_kernel(mesh.devices.flat[0], dtype))
+    return read_weights(source, model)
+
+
+def abstract_model(source: Source) -> Model:
+    """A model's shapes, with no weights."""
+    family, config = _family(_folder(source, SIDE_FILES))
+    return family.build(config)
+
+
+def published_model(hub_id: str) -> Model | None:
+    """The same with no download, if a family knows the sizes of that model."""
+    return next((f.build(config) for f in FAMILIES.values() if (config := f.published_config(hub_id))), None)
+
+
+def read_weights(source: Source, like: T, prefix: str = "") -> T:
+    """Fills in an abstract model, or its part at `prefix`, in the dtypes and shardings that `like` states."""
+    folder = _folder(source, [*SIDE_FILES, "*.safetensors"])
+    family, config = _family(folder)
+    model = family.build(config)
+    with _open_tensors(folder) as tensors:
+        if model.language.decoder.config.tied:
+            _drop_copied_head(folder, family, tensors)
+        _check_tensors(folder, tensors, _shapes(family, model))
+
+        def read(path: str, param: nnx.Param) -> jax.Array:
+            name, dtype = _tensor_name(family, prefix + path), param.dtype
+
+            def shard(index: Any) -> np.ndarray:
+                if not param.stacked:
+                    return tensors[name][index].astype(dtype)
+                return np.stack([tensors[name.format(i)][index[1:]] for i in range(param.shape[0])]).astype(dtype)
+
+            return jax.make_array_from_callback(param.shape, param.get_value().sharding, shard)
+
+        return map_weights(read, like)
+
+
+def load_processor(source: Source, max_image_tokens: int | None = None) -> Processor:
+    """The processor of a folder or hub id. `max_image_tokens` replaces the checkpoint's limit on an image's size."""
+    folder = _folder(source, SIDE_FILES)
+    family, config = _family(folder)
+    return family.Processor(folder, config, max_image_tokens)
+
+
+def reference_processor(folder: Path) -> Any:
+    """The processor in transformers that should make the same prompts as `load_processor`'s."""
+    return _family(folder)[0].reference_processor(folder)
+
+
+def export(model: Model, processor: Processor, destination: Source, dtype: DTypeLike = jnp.float32) -> None:
+    """Writes a new folder that transformers loads. It appears whole or not at all.
+
+    The config and tokenizer files are the source's own, so whichever transformers read those reads these.
+    """
+    destination = Path(destination)
+    if destination.exists() and any(destination.iterdir()):
+        raise FolderExistsError(f"{destination} is not empty: export to a new folder")
+    family, config = _family(processor.folder)
+    if _shapes(family, model) != _shapes(family, family.build(config)):
+        raise ModelError(f"The processor's config.json, in {processor.folder}, describes another model")
+    for section in (config, config["text_config"], config["vision_config"]):
+        section.update({key: jnp.dtype(dtype).name for key in ("dtype", "torch_dtype") if key in section})
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        folder = Path(scratch, "export")
+        folder.mkdir()
+        for pattern in SIDE_FILES:
+            for file in processor.folder.glob(pattern):
+                if file.name != INDEX:
+                    shutil.copyfile(file, folder / file.name)
+        for name, content in {"config.json": config, **processor.changed_files()}.items():
+            _write_json(folder / name, content)
+        _write_tensors(folder, family, model, jnp.dtype(dtype))
+        folder.replace(destination)
+
+
+def _folder(source: Source, patterns: list[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    # Only what looks like "owner/name", and like no path here, may reach the network.
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.parent.exists():
+        raise ModelNotFoundError(f"There is no model folder {path}")
+    return _download(source, *patterns)
+
+
+@functools.cache
+def _download(source: str, *patterns: str) -> Path:
+    """Once in a process, so that a run's later stages need no network, and get the revision that it began with."""
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        raise ModelNotFoundError(f"{source} is no folder, and the Hugging Face hub did not give it: {error}") from error
+
+
+def _family(folder: Path) -> tuple[ModuleType, dict[str, Any]]:
+    config = json.loads((folder / "config.json").read_bytes())
+    kind = config.get("model_type", "")
+    if kind not in FAMILIES:
+        what = "Mixture-of-experts models are" if kind.endswith("moe") else f"The model type {kind!r} is"
+        raise ModelError(f"{what} not supported ({folder}): use a dense Qwen3-VL, or SmolVLM")
+    return FAMILIES[kind], config
+
+
+def _tensor_name(family: ModuleType, path: str) -> str:
+    """The first of the family's patterns that matches replaces the start of a weight's path. {} is the layer."""
+    names = family.TENSOR_NAMES.items()
+    return next(re.sub(pattern, name, path, count=1) for pattern, name in names if re.match(pattern, path))
+
+
+def _tensors(family: ModuleType, model: Model) -> Iterator[tuple[str, tuple[int, ...], nnx.Param, int | None]]:
+    """The name, shape, weight and layer of each tensor that the model's files hold."""
+    for path, param in nnx.to_flat_state(nnx.state(model)):
+        name = _tensor_name(family, ".".join(map(str, path)))
+        if param.stacked:
+            yield from ((name.format(layer), param.shape[1:], param, layer) for layer in range(param.shape[0]))
+        else:
+            yield name, param.shape, param, None
+
+
+def _shapes(family: ModuleType, model: Model) -> dict[str, tuple[int, ...]]:
+    return {name: shape for name, shape, *_ in _tensors(family, model)}
+
+
+@contextlib.contextmanager
+def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
+    """Lazy slices of all tensors, by name."""
+    files = {"model.safetensors"}
+    if (folder / INDEX).exists():
+        files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    tensors: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        for file in sorted(files):
+            try:
+                reader = stack.enter_context(safetensors.safe_open(folder / file, "np"))
+            except safetensors.SafetensorError as error:
+                raise ModelError(f"{folder / file} is damaged or incomplete: {error}") from error
+            tensors |= {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
+        yield tensors
+
+
+def _drop_copied_head(folder: Path, family: ModuleType, tensors: dict[str, Any]) -> None:
+    """Some tools save a tied head as well. One row tells such a copy from a head that was trained apart."""
+    head, table = (_tensor_name(family, f"language.decoder.{name}.weight") for name in ("lm_head", "embed_tokens"))
+    if head in tensors and table in tensors and not np.array_equal(tensors.pop(head)[:1], tensors[table][:1]):
+        raise ModelError(f"{head} in {folder} differs from the embeddings: set tie_word_embeddings to false")
+
+
+def _check_tensors(folder: Path, found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:
+    faults = [f"{name} is missing" for name in shapes if name not in found]
+    faults += [f"{name} is left over" for name in found if name not in shapes]
+    faults += [
+        f"{name} has shape {tuple(found[name].get_shape())}, not {shape}"
+        for name, shape in shapes.items()
+        if name in found and tuple(found[name].get_shape()) != shape
+    ]
+    if faults:
+        raise ModelError(f"{len(faults)} tensor(s) in {folder} do not fit its config.json: {'; '.join(faults[:5])}")
+
+
+def _write_tensors(folder: Path, family: ModuleType, model: Model, dtype: np.dtype) -> None:
+    """Holds one file's tensors on the host at a time."""
+    files: list[list[tuple[str, nnx.Param, int | None]]] = [[]]
+    total = 0
+    for name, shape, param, layer in _tensors(family, model):
+        if total >= FILE_BYTES * len(files):
+            files.append([])
+        files[-1].append((name, param, layer))
+        total += int(np.prod(shape)) * dtype.itemsize
+    weight_map: dict[str, str] = {}
+    for number, entries in enumerate(files, 1):
+        file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+        arrays = {
+            name: np.ascontiguousarray(param[...] if layer is None else param[layer], dtype)
+            for name, param, layer in entries
+        }
+        safetensors.numpy.save_file(arrays, folder / file, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors makes files that only their owner reads.
+        weight_map |= dict.fromkeys(arrays, file)
+    if len(files) > 1:
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

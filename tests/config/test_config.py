@@ -1,0 +1,159 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cegrpo
+from cegrpo.cli.main import main
+from cegrpo.config.checks import check, check_resume
+from cegrpo.config.keys import defaults
+from cegrpo.config.loading import apply_flags, flatten, from_dict, presets, with_absolute_paths
+from cegrpo.runtime.errors import ConfigError
+from cegrpo.stages.loop import Batches
+
+
+def changed(*flags):
+    return apply_flags(cegrpo.load_config("smoke"), [f"--config.{flag}" for flag in flags])
+
+
+@pytest.mark.parametrize("name", presets())
+def test_presets_are_valid_and_survive_json(name):
+    config = apply_flags(cegrpo.load_config(name), ["--config.data.root=somewhere"])
+    check(config)
+    assert from_dict(json.loads(json.dumps(config.to_dict()))) == config
+
+
+def test_the_paper_preset_takes_the_papers_steps():
+    config = cegrpo.load_config("paper")
+    assert Batches.of(range(2 * 11450), config.rl, 0).steps == 358
+    assert Batches.of(range(18302), config.sft, 0).steps == 858
+
+
+def test_flags_set_values_of_each_type():
+    config = changed("rl.steps=7", "rl.top_p=1", "train.row_lengths=(384,512)", "train.remat", "prompt.instruction=")
+    assert (config.rl.steps, config.rl.top_p, config.train.row_lengths) == (7, 1.0, (384, 512))
+    assert (config.train.remat, config.prompt.instruction) == (True, "")
+
+
+@pytest.mark.parametrize(("given", "steps"), [("5,6", (5, 6)), ("5", (5,)), ("()", ())])
+def test_steps_to_profile_are_one_number_or_several(given, steps):
+    assert changed(f"rl.profile_steps={given}").rl.profile_steps == steps
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.rl.stpes=3", "no config key rl.stpes. Did you mean rl.steps"),
+        ("--config.rl.steps=many", "rl.steps"),
+        ("--config.rl.steps=-1", "rl.steps must be 0 or more"),
+        ("--config.rl.temperature=0", "rl.temperature must be above 0"),
+        ("--config.sft.learning_rate=nan", "sft.learning_rate must be above 0"),
+        ("--config.rl.group_size=1", "rl.group_size must be 2 or more"),
+        ("--config.harvest.selector=best", "one of paper, random, entropy, structure"),
+        ("--config.response.max_tokens=4096", "train.row_lengths ends at"),
+        ("--config.reward.leak=-1", "reward.leak must not be negative"),
+        ("--config.reward.function=nowhere.py:f", "reward.function"),
+        ("--config.reward.function=math:sqrt", "a function of (response, problem, score)"),
+        ("--config.rl.batch_size=None", "rl.batch_size must be set"),
+        ("--workdir=s3://bucket/run", "must be a local path"),
+        ("--config.mesh.tensor=3", "does not fit 4 device"),
+        ("--config.model.source=./missing", "no model folder"),
+        ("--config.data.test=missing.jsonl", "missing.jsonl does not exist"),
+        ("--config=paper", "data.root must name"),
+        ("--config=quikstart", "neither a Python file nor one of the presets"),
+        ("--steps=3", "steps"),
+        ("rl.steps=3", "Unexpected argument"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(flag, message, tmp_path, capsys):
+    assert main(["run", "--config=smoke", f"--workdir={tmp_path / 'run'}", flag]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    assert main(["run", "--config=smoke", f"--workdir={tmp_path}"]) == 1
+    assert "is no run's folder" in capsys.readouterr().err
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_config_file_builds_on_a_preset_and_takes_an_argument(tmp_path):
+    file = tmp_path / "mine.py"
+    lines = ["import cegrpo", "def get_config(steps):", " c = cegrpo.load_config('smoke')", " c.rl.steps = int(steps)"]
+    file.write_text("\n".join([*lines, " return c"]))
+    assert cegrpo.load_config(f"{file}:9") == changed("rl.steps=9")
+
+
+@pytest.mark.parametrize("body", ["return {'rl': {'stpes': 1}}", "cegrpo.load_config('smoke').rl.stpes = 1"])
+def test_a_misspelt_key_in_a_file_is_refused(body, tmp_path):
+    (tmp_path / "mine.py").write_text(f"import cegrpo\ndef get_config(): {body}")
+    with pytest.raises(ConfigError, match="stpes"):
+        cegrpo.load_config(str(tmp_path / "mine.py"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "begun", "allowed"),
+    [
+        ("rl.learning_rate=1", ["base", "sft", "harvest"], True),
+        ("rl.learning_rate=1", ["base", "sft", "harvest", "rl"], False),
+        ("rl.temperature=0.1", ["base", "sft", "harvest"], False),
+        ("rl.steps=999", ["sft", "rl"], True),
+        ("rl.steps=1", ["sft", "rl"], False),
+        ("sft.steps=999", ["sft"], True),
+        ("sft.steps=999", ["sft", "harvest"], False),
+        ("seed=5", ["sft"], False),
+        ("seed=5", [], True),
+        ("sampler.slots=3", ["sft", "rl"], True),
+    ],
+)
+def test_only_what_no_begun_stage_rests_on_may_change(flag, begun, allowed):
+    begun = dict.fromkeys(begun, 2)
+    if allowed:
+        check_resume(changed(), changed(flag), begun)
+    else:
+        with pytest.raises(ConfigError, match=flag.partition("=")[0]):
+            check_resume(changed(), changed(flag), begun)
+
+
+def test_a_stage_whose_epochs_set_its_length_can_be_given_steps():
+    check_resume(changed("rl.steps=None"), changed("rl.steps=359"), {"rl": 358})
+    with pytest.raises(ConfigError, match="steps was None"):
+        check_resume(changed("rl.steps=None"), changed("rl.steps=100"), {"rl": 358})
+
+
+def test_paths_are_stored_so_that_a_run_resumes_from_any_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("d", "sft", "playground", "r.py"):
+        Path(name).touch()
+    config = with_absolute_paths(changed("data.root=d", "data.test=geometry3k:d", "reward.function=r.py:f"))
+    assert (config.data.root, config.data.test) == (f"{tmp_path}/d", f"geometry3k:{tmp_path}/d")
+    assert config.reward.function == f"{tmp_path}/r.py:f"
+    assert (config.model.source, config.data.sft) == ("playground", "playground:sft")
+
+
+def test_the_docs_name_every_key():
+    named = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs" / "configs.md").read_text("utf-8")))
+    assert [key for key in flatten(defaults()) if not {key, key.rpartition(".")[2]} & named] == []
+
+
+def test_a_paper_run_from_before_the_mixes_and_lora_resumes():
+    config = cegrpo.load_config("paper")
+    old = {key: value for key, value in flatten(config).items() if not key.startswith(("data.mix", "lora", "hosts"))}
+    check_resume(from_dict(old), config, {"sft": 5, "rl": 5})
+    config.data.prepared = "prepared"
+    with pytest.raises(ConfigError, match=r"data\.mix\.sft was"):
+        check_resume(from_dict(old), config, {"sft": 5})
+
+
+def test_python_started_in_a_checkout_finds_that_checkouts_presets(tmp_path):
+    """There the source hides an installed wheel."""
+    shutil.copytree(Path(cegrpo.__file__).parent, tmp_path / "cegrpo")
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "mine.py").write_text("def get_config(): return {'seed': 7}")
+    program = "import cegrpo; print(cegrpo.load_config('mine').seed)"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "7\n"

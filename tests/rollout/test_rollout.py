@@ -1,0 +1,176 @@
+"""The path from sampled ids to rewards and back to training targets."""
+
+import dataclasses
+import io
+import re
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+import examples
+import flaxvlm
+import plain
+from cegrpo.evaluation.evaluate import evaluate, summarize
+from cegrpo.rollout import encoder as prompter_module
+from cegrpo.rollout.encoder import PromptEncoder
+from cegrpo.rollout.rollout import Explorer, Rollouts, numbered
+from cegrpo.sampling.config import SamplerConfig
+from cegrpo.sampling.logits import SamplingParams
+from cegrpo.stages import sft
+from cegrpo.tasks import custom
+from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.spans import event_spans
+from cegrpo.training.packing import BatchShape, pack
+from cegrpo.types import Completion, Problem, Prompt, Skipped
+
+
+def picture(width, height, shade=0):
+    file = io.BytesIO()
+    Image.new("L", (width, height), shade).save(file, "PNG")
+    return file.getvalue()
+
+
+PROBLEM = Problem("p", picture(160, 64), "Find x.", examples.ANSWER, trace=examples.TRACE, metadata={"bonus": 2})
+TWICE = numbered({0: Prompt(PROBLEM), 1: Prompt(PROBLEM)})
+
+
+def prompter(world, processor=None, **limits):
+    return PromptEncoder(processor or world.processor, world.model.tower, plain.one_device(), jnp.float32, "", **limits)
+
+
+@pytest.fixture(scope="module")
+def rollouts(world):
+    with Sandbox(workers=1, require_isolation=False) as sandbox:
+        yield Rollouts(
+            prompter(world), Scorer(sandbox), SamplerConfig(120, 40, slots=4, chunk=3, prefill_tokens=128), jnp.float32
+        )
+
+
+def rewards_when_forked(rollouts, trace, answer):
+    """The reward of a trace with no prefix, and then with a prefix up to each of its events."""
+    ids, problem = rollouts.tokenizer.encode_response(trace), dataclasses.replace(PROBLEM, answer=answer)
+    cuts = [0, *(span.start for span in event_spans(rollouts.tokenizer.pieces(ids)))]
+
+    def go_on_as_the_trace_does(requests, decoding, progress, on_end):
+        completions = [Completion(r.trunk, ids[r.seed[0] :], None, None, False) for r in requests]
+        for request, completion in zip(requests, completions, strict=True):
+            on_end(request, 0, completion)
+        return [[completion] for completion in completions]
+
+    with mock.patch("cegrpo.rollout.rollout.Sampler") as sampler:
+        sampler.return_value.part_size = 16
+        sampler.return_value.sample = go_on_as_the_trace_does
+        starts = numbered({at: Prompt(problem, tuple(ids[:at])) for at in cuts})
+        groups = Explorer(rollouts, None, SamplingParams(len(ids)))(starts, 1)
+    assert all(group.responses == [trace] for group in groups)
+    return [group.rewards[0] for group in groups]
+
+
+def test_a_trace_forked_at_any_event_earns_its_whole_reward(rollouts):
+    assert rewards_when_forked(rollouts, examples.TRACE, examples.ANSWER) == [1.3] * 6
+
+
+@pytest.mark.parametrize("between", ["\n", ""])
+def test_so_does_the_methods_example_under_qwens_tokenizer(world, rollouts, shared_data, between):
+    """Without the newlines, a token holds the end of one event and the start of the next."""
+    example = re.search(r"<perception>.*?</answer>", (shared_data.parent / "method.md").read_text("utf-8"), re.S)[0]
+    example = re.sub(r"(?<=>)\n(?=<think|<action)", between, example)
+    qwen = dataclasses.replace(rollouts, prompter=prompter(world, flaxvlm.load_processor(shared_data / "qwen3vl/2B")))
+    assert rewards_when_forked(qwen, example, r"3\sqrt{17}") == [1.3] * 5
+
+
+def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world, rollouts):
+    explore = Explorer(rollouts, world.policy, SamplingParams(40))
+    (whole,) = explore([Prompt(PROBLEM)], 1)[0].completions
+    (rest,) = explore([Prompt(PROBLEM, tuple(whole.ids[:12]))], 1)[0].completions
+    assert rest.trunk.ids.tolist() == [*whole.trunk.ids, *whole.ids[:12]]
+    assert rest.ids.tolist() == whole.ids[12:].tolist()
+    assert rest.truncated
+
+
+def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, rollouts):
+    first, second = Explorer(rollouts, world.policy, SamplingParams(40, 0.7), seed=(0, 1))(TWICE, 2)
+    assert len({tuple(completion.ids) for completion in first.completions + second.completions}) == 4
+
+
+def test_online_forks_need_no_prefill_and_give_the_tokens_of_a_cold_cache(world, rollouts):
+    def forked(keep):
+        explore = Explorer(rollouts, world.policy, SamplingParams(40, 0.7), seed=(0, 1))
+        groups = explore(TWICE, 2, keep)
+        starts = [g.fork(b, len(g.completions[b].ids) * (b + 1) // 3) for g in groups for b in range(2)]
+        starts = starts if keep else [dataclasses.replace(start, parent=None) for start in starts]
+        before = explore._sampler.scheduler.prefilled_tokens
+        forks = explore(starts, 2)
+        assert (explore._sampler.scheduler.prefilled_tokens == before) == keep
+        assert [group.responses for group in explore(starts, 2)] != [group.responses for group in forks]
+        return [completion for group in forks for completion in group.completions]
+
+    for live, cold in zip(forked(keep=True), forked(keep=False), strict=True):
+        assert (live.trunk.ids.tolist(), live.ids.tolist()) == (cold.trunk.ids.tolist(), cold.ids.tolist())
+        np.testing.assert_allclose(live.logprobs, cold.logprobs, atol=1e-4)
+
+
+def test_a_prompt_read_ahead_is_the_same_and_so_is_the_reason_to_skip_one(world):
+    problems = [PROBLEM, dataclasses.replace(PROBLEM, image=b"no image")]
+    (trunk, skipped), ahead = prompter(world).encode(problems), prompter(world)
+    ahead.prefetch(problems)
+    ahead._prompt = None  # From here on, only what was read ahead can serve.
+    early, early_skipped = ahead.encode(problems)
+    np.testing.assert_array_equal(early.features, trunk.features)
+    assert (early.ids.tolist(), early_skipped) == (trunk.ids.tolist(), skipped)
+
+
+def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, rollouts):
+    settings = (SamplingParams(40, 0.7), (0, 1))
+    surveyed = rollouts.survey(world.policy, TWICE, 2, *settings)
+    scored = Explorer(rollouts, world.policy, *settings)(TWICE, 2)
+    assert [group.responses for group in surveyed] == [group.responses for group in scored]
+    assert surveyed[0].completions[0].trunk.features.nbytes == 0 < scored[0].completions[0].trunk.features.nbytes
+
+
+def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, rollouts):
+    problems = [PROBLEM, dataclasses.replace(PROBLEM, trace="ab"), dataclasses.replace(PROBLEM, trace="x" * 1024)]
+    trees, _ = sft.trees(rollouts.prompter, problems, max_length=1024)
+    assert [tree.branches[0].weight * len(tree.branches[0].ids) for tree in trees] == pytest.approx([0.5, 0.5])
+    (batch,) = pack(trees[:1], [BatchShape(1, 1024, 16)])
+    targets = batch.targets[batch.weights != 0]
+    assert world.tokenizer.decode(targets) == examples.TRACE
+    assert targets[-1] == world.tokenizer.stop_ids[0]
+
+
+def test_a_prompt_over_the_limit_is_never_cut_and_still_counts_in_evaluation(world, rollouts):
+    (trunk,) = rollouts.prompter.encode([PROBLEM])
+    limited = prompter(world, max_tokens=len(trunk))
+    longer = dataclasses.replace(PROBLEM, id="longer", question=PROBLEM.question + "!")
+    fits, over = limited.encode([PROBLEM, longer])
+    assert len(fits) == len(trunk)
+    assert isinstance(over, Skipped)
+    assert "prompt.max_tokens" in over.reason
+    result = summarize(evaluate(dataclasses.replace(rollouts, prompter=limited), world.policy, [PROBLEM, longer], 40))
+    assert (result["problems"], result["unusable"], result["truncated"]) == (2, 1, 0.5)
+
+
+def test_remembered_trunks_equal_fresh_ones_and_stay_within_their_budget(world, monkeypatch):
+    problems = [dataclasses.replace(PROBLEM, image=picture(160, 64, shade)) for shade in range(0, 250, 50)]
+    fresh = [prompter(world).encode([problem])[0].features for problem in problems]
+    monkeypatch.setattr(prompter_module, "CACHE_BYTES", 3 * fresh[0].nbytes)
+    remembering = prompter(world)
+    for _ in range(2):
+        np.testing.assert_allclose([trunk.features for trunk in remembering.encode(problems)], fresh, atol=1e-5)
+    assert len(remembering._cache) == 2
+
+
+def test_a_users_reward_gets_the_whole_response_the_problem_and_the_score(rollouts, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        "def good(response, problem, score): return score.total * problem.metadata['bonus'] + response.count('PLAN')\n"
+        "def bad(response, problem, score): return float('nan')\n"
+    )
+    good, bad = (dataclasses.replace(rollouts, reward=custom.load(f"{file}:{name}")) for name in ("good", "bad"))
+    assert rewards_when_forked(good, examples.TRACE, examples.ANSWER) == [3.6] * 6
+    with pytest.raises(ValueError, match="gave nan for problem p"):
+        rewards_when_forked(bad, examples.TRACE, examples.ANSWER)

@@ -1,0 +1,163 @@
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from cegrpo.config.keys import defaults
+from cegrpo.runtime import multihost
+from cegrpo.runtime.workdir import Workdir
+from cegrpo.stages.loop import Batches, Loop
+from cegrpo.training.checkpoints import Checkpoints, _by_name
+from cegrpo.training.step import TrainState
+from flaxvlm.params import shardings
+from flaxvlm.sharding import make_mesh
+
+
+def plan(**settings):
+    config = defaults().sft
+    config.update(batch_size=3, learning_rate=1.0, **settings)
+    return Batches.of(range(9), config, seed=0)
+
+
+def count_up(folder, schedule, rewards, crash_after=None, sigterm_in=None, budget=np.inf):
+    """A stage whose one weight is the number of steps taken. Returns the steps that this call took."""
+    state, taken = TrainState({"w": jnp.zeros(())}, optax.ScaleByAdamState(jnp.zeros(()), {}, {})), []
+
+    def validate(policy):
+        multihost.stop_if_asked()
+        return {"reward": rewards[int(policy["w"])]}
+
+    with Loop(folder, "sft", schedule, rewards and validate, budget=budget) as loop:
+        state = loop.resume(state)
+        for step in loop:
+            multihost.stop_if_asked()
+            if step == sigterm_in:
+                signal.raise_signal(signal.SIGTERM)
+            state = state._replace(policy={"w": state.policy["w"] + 1})
+            loop.record(step, state, {"loss": float(state.policy["w"]), "tokens/generated": 10})
+            taken.append(step)
+            if step == crash_after:
+                break
+    return taken
+
+
+def best(folder):
+    with Checkpoints(folder.checkpoints("sft", "best"), read_only=True) as checkpoints:
+        return checkpoints.restore({"w": jnp.zeros(())})["w"]
+
+
+def test_each_epoch_has_every_row_in_a_new_order():
+    schedule = plan(epochs=2)
+    first, second = (
+        [row for step in steps for row in schedule.share(step).values()] for steps in ((1, 2, 3), (4, 5, 6))
+    )
+    assert schedule.steps == 6
+    assert sorted(first) == sorted(second) == list(range(9))
+    assert first != second
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = [plan(steps=6, warmup=1 / 3).learning_rate(step) for step in range(1, 7)]
+    np.testing.assert_allclose(rates, [0.5, 1, 1, 0.8536, 0.5, 0.1464], atol=1e-4)
+    assert plan(steps=6, warmup=0, schedule="constant").learning_rate(6) == 1
+
+
+def test_a_resumed_stage_logs_each_step_once_and_keeps_the_best_weights(tmp_path):
+    folder, schedule = Workdir(tmp_path), plan(steps=8, save_every=3, validate_every=2)
+    rewards = {2: 0.1, 4: 0.9, 6: 0.5, 8: 0.7}
+    assert count_up(folder, schedule, rewards, crash_after=5) == [1, 2, 3, 4, 5]
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"stage": "sft", "st')
+    assert count_up(folder, schedule, rewards) == [4, 5, 6, 7, 8]
+    assert count_up(folder, schedule, rewards) == []
+    assert [(row["step"], row["loss"]) for row in folder.metrics()] == [(step, step) for step in range(1, 9)]
+    assert best(folder) == 4
+
+
+def test_a_failed_validation_loses_no_step(tmp_path):
+    folder, schedule = Workdir(tmp_path), plan(steps=4, validate_every=2)
+    with pytest.raises(KeyError):
+        count_up(folder, schedule, {4: 0.0})
+    assert count_up(folder, schedule, {2: 0.9, 4: 0.0}) == [3, 4]
+    assert [(row["step"], row.get("validation/reward")) for row in folder.metrics()] == [
+        (1, None),
+        (2, 0.9),
+        (3, None),
+        (4, 0),
+    ]
+    assert best(folder) == 2
+
+
+@pytest.mark.parametrize(("during", "remaining"), [(3, [4, 5, 6]), (4, [5, 6]), (6, [])])
+def test_sigterm_saves_the_last_step_and_a_validation_that_it_cut_short_is_made_up(tmp_path, during, remaining):
+    folder, schedule = Workdir(tmp_path), plan(steps=6, save_every=100, validate_every=2)
+    rewards = {2: 0.1, 4: 0.9, 6: 0.5}
+    with pytest.raises(multihost.Stopped), multihost.stoppable():
+        count_up(folder, schedule, rewards, sigterm_in=during)
+    assert count_up(folder, schedule, rewards) == remaining
+    expected = [(step, step, rewards.get(step)) for step in range(1, 7)]
+    assert [(row["step"], row["loss"], row.get("validation/reward")) for row in folder.metrics()] == expected
+    assert best(folder) == 4
+
+
+@pytest.mark.parametrize(("during", "remaining"), [(3, [4, 5]), (4, [5]), (5, [])])
+def test_the_step_that_reaches_the_budget_is_the_last_however_the_stage_was_stopped(tmp_path, during, remaining):
+    folder, schedule = Workdir(tmp_path), plan(steps=99, save_every=100, validate_every=2)
+    rewards = {2: 0.1, 4: 0.2, 5: 0.9, 6: 0.0}
+    with pytest.raises(multihost.Stopped), multihost.stoppable():
+        count_up(folder, schedule, rewards, sigterm_in=during, budget=45)
+    assert count_up(folder, schedule, rewards, budget=45) == remaining
+    assert count_up(folder, schedule, rewards, budget=45) == []
+    assert best(folder) == 5
+    assert count_up(folder, schedule, rewards, budget=60) == [6]
+
+
+def test_steps_that_end_before_the_budget_are_warned_of(tmp_path, caplog):
+    assert count_up(Workdir(tmp_path), plan(steps=2), None, budget=45) == [1, 2]
+    assert "25 tokens of its budget left" in caplog.text
+
+
+def test_only_the_chosen_steps_are_profiled(tmp_path):
+    count_up(Workdir(tmp_path), plan(steps=3, profile_steps=(2,)), None)
+    (trace,) = tmp_path.glob("tensorboard/sft/plugins/profile/*/*.xplane.pb")
+    assert trace.parent.name == "step_000002"
+
+
+def test_spare_rows_differ_by_step_and_turn_and_repeat_on_resuming():
+    draws = [list(plan().spares(*when, 6).values()) for when in [(1, 1), (1, 2), (2, 1), (1, 1)]]
+    assert len({*map(tuple, draws)}) == 3
+    assert draws[0] == draws[3]
+    assert len(set(draws[0])) == 6
+
+
+def test_without_validation_the_last_weights_are_the_best(tmp_path):
+    folder = Workdir(tmp_path)
+    count_up(folder, plan(steps=3), None)
+    assert best(folder) == 3
+
+
+def test_a_non_finite_metric_stays_valid_json(tmp_path):
+    with Workdir(tmp_path).metrics_log("rl", after=0) as log:
+        log(1, {"loss": np.nan})
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"stage": "rl", "step": 1, "loss": null}\n'
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "format.json").write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="format 2"):
+        Workdir(tmp_path)
+
+
+def test_checkpoint_format_1_keeps_its_names_and_restores_onto_another_mesh(world, tmp_path):
+    state = TrainState(world.policy, optax.ScaleByAdamState(jnp.int32(3), world.policy, world.policy))
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        sharded = jax.device_put(world.policy, shardings(world.policy, make_mesh(1, 2, 2)))
+        restored = checkpoints.restore(state._replace(policy=sharded))
+    jax.tree.map(np.testing.assert_array_equal, restored, state)
+    assert not restored.policy.decoder.embed_tokens.weight[...].is_fully_replicated
+    names = _by_name(state)
+    assert {"adam-count", "adam-mu-connector-merger-norm-bias", "policy-decoder-layers-mlp-up_proj-weight"} < set(names)

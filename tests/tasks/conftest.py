@@ -1,0 +1,22 @@
+import pytest
+
+from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.sandbox import Sandbox
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    """One worker, so that each program follows the last in the same place."""
+    with Sandbox(workers=1, cpu_seconds=0.7, memory_mb=256, require_isolation=False) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="session")
+def scorer(sandbox):
+    return Scorer(sandbox)
+
+
+@pytest.fixture
+def isolated(sandbox):
+    if not {"seccomp", "landlock"} <= set(sandbox.protections):
+        pytest.skip("needs seccomp and Landlock")

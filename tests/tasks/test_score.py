@@ -1,0 +1,206 @@
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cegrpo
+from cegrpo.tasks.geometry.actions import program_of
+from cegrpo.tasks.geometry.prompt import INSTRUCTION
+from cegrpo.tasks.weights import RewardWeights
+from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.geometry.trace import parse
+from cegrpo.tasks.geometry.trace import render
+from cegrpo.tasks.sandbox import Sandbox, SandboxError
+from cegrpo.tasks.spans import event_spans
+from cegrpo.types import Score
+from examples import ANSWER, TRACE
+
+EXAMPLE = parse(TRACE)
+EVENTS = [(event.kind, event.body) for event in EXAMPLE.events]
+FULL = Score(1.3, valid=True, correct=True, action_rate=1.0)
+
+
+def variant(perception=EXAMPLE.perception, plan=EXAMPLE.plan, events=EVENTS, answer=ANSWER):
+    return render(perception, plan, events, answer)
+
+
+def score(scorer, response):
+    return scorer.score_all([(response, ANSWER, None)])[0]
+
+
+def test_the_public_score_gives_the_example_full_marks(isolated):
+    assert cegrpo.score(TRACE, ANSWER) == FULL
+    assert cegrpo.score(variant(answer="B"), "B", ["4", "5"]) == FULL
+
+
+def test_the_public_score_works_in_a_forked_pool(isolated):
+    code = f"""
+import cegrpo, multiprocessing
+cegrpo.score({TRACE!r}, "5")
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply(cegrpo.score, ({TRACE.replace("# AB", "# BA")!r}, "5")).total)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "1.3\n"
+
+
+def test_importing_the_package_is_light():
+    code = "import cegrpo, sys; print({'jax', 'flaxvlm', 'matplotlib', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_specifications_example_scores_full_marks(scorer, shared_data):
+    response = re.search(r"```\n(<perception>.*?)\n```", (shared_data.parent / "method.md").read_text(), re.DOTALL)[1]
+    trace = parse(response)
+    assert render(trace.perception, trace.plan, [(e.kind, e.body) for e in trace.events], trace.answer) == response
+    assert scorer.score_all([(response, "12.37", None)]) == [FULL]
+
+
+def test_the_instructions_example_scores_full_marks(scorer):
+    assert scorer.score_all([(INSTRUCTION[INSTRUCTION.rindex("<perception>") :], "5", None)]) == [FULL]
+
+
+def test_a_continuation_is_scored_only_with_its_prefix(scorer):
+    pieces = [TRACE.encode()[i : i + 3] for i in range(0, len(TRACE.encode()), 3)]
+    for span in event_spans(pieces):
+        prefix, continuation = pieces[: span.start], pieces[span.start :]
+        assert score(scorer, b"".join([*prefix, *continuation, b""]).decode()) == FULL
+        assert score(scorer, b"".join(continuation).decode()).total == -1
+
+
+def test_a_batch_keeps_its_order_and_each_term(scorer):
+    responses = [
+        TRACE + "<answer>5</answer>",
+        variant(answer="7"),
+        variant(events=[*EVENTS, ("auxiliary", "Z = missing")]),
+        variant(perception=["1 / 0"]),
+        TRACE,
+    ]
+    assert scorer.score_all([(response, ANSWER, None) for response in responses]) == [
+        Score(-1, valid=False, correct=False, error="there must be exactly one <answer>"),
+        Score(0.3, True, False, 1.0),
+        Score(pytest.approx(1.225), True, True, 0.75),
+        Score(1.0, True, True, 0.0),
+        FULL,
+    ]
+    assert scorer.score_all([]) == []
+
+
+@pytest.mark.parametrize(
+    ("response", "total"),
+    [
+        (variant(answer=" "), -1),
+        (variant(answer="5 or 6"), 0.3),
+        (variant(answer="6</answer><answer>5"), -1),
+        (variant(events=[]), -1),
+        (variant(events=[EVENTS[0]] * 2), 1.2),
+        (variant(events=[("reference", "3:"), ("reference", "1: import matplotlib.pyplot as plt")]), 1),
+        (variant(events=[("auxiliary", "pass"), ("auxiliary", "# nothing")]), 1),
+        (variant(perception=["A = 1"], events=[("reference", "1: A = 1"), ("auxiliary", "B = 2")]), 1),
+        (variant(perception=[*EXAMPLE.perception, "raise SystemExit(0)"]), 1),
+        (variant(perception=[*EXAMPLE.perception, "import os; os._exit(0)"]), 1),
+    ],
+    ids=["empty", "hedge", "two answers", "no events", "repeat", "blank", "idle", "no drawing", "exit", "hard exit"],
+)
+def test_a_shortcut_earns_less_than_an_honest_trace(scorer, response, total):
+    assert score(scorer, response).total == pytest.approx(total)
+
+
+@pytest.mark.parametrize(("copies", "penalty"), [(1, 0.1), (2, 0.2), (5, 0.3)])
+def test_duplicates_are_charged_up_to_a_cap_whatever_their_spacing(scorer, copies, penalty):
+    events = [*EVENTS, ("auxiliary", "M = (1, 2)"), *[("auxiliary", "M=(1,2)")] * copies]
+    result = score(scorer, variant(events=events))
+    assert result.duplicate == result.penalty == pytest.approx(penalty)
+
+
+@pytest.mark.parametrize("wrap", ["<think>{}</think>", "{}"], ids=["think", "untagged"])
+def test_repetition_rises_with_the_share_of_repeated_ngrams(sandbox, wrap):
+    scorer = Scorer(sandbox, RewardWeights(repetition_ngram=2, repetition_threshold=0.25))
+    response = variant(plan="go", events=EVENTS[2:4]).replace("<answer>", wrap.format("a b " * 4 + "a") + "<answer>")
+    # "plan go a b a b a b a b a" has 10 pairs, 4 of them distinct.
+    assert score(scorer, response).repetition == pytest.approx(0.3 * (0.6 - 0.25) / 0.75)
+
+
+def test_repeated_code_is_not_repetition(scorer):
+    assert score(scorer, variant(perception=[*EXAMPLE.perception, *["k = (1, 2, 3, 4, 5)"] * 50])) == FULL
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "leaks"),
+    [
+        ("# ∠ABC", "# answer: 42", True),
+        ("# ∠ABC", "# The correct option is (B)", True),
+        ("# ∠ABC", r"# \boxed{5}", True),
+        ("Join the diagonal", "The final answer is: 5, so join the diagonal", True),
+        ("Join the diagonal", "The answer is $\\sqrt{25}$; join the diagonal", True),
+        ("centre = ", "final_answer = 5\ncentre = ", True),
+        ("= 5.</think>", "= 5, which matches the reference answer.</think>", True),
+        ("<answer>", "As the answer key says, <answer>", True),
+        ("# ∠ABC", '; plt.text(1, 1, "5")', False),
+        ("# ∠ABC", "# Answer choices: A. 5, B. 6", False),
+        ("Join the diagonal", "The answer is half of AC, so join the diagonal", False),
+        ("Join the diagonal", "The answer is 10 minus OC, so join the diagonal", False),
+        ("Join the diagonal", "The answer is AC / 2, so join the diagonal", False),
+        ("centre = ", "means = 5\ncentre = ", False),
+        ("= 5.</think>", "= 5, so the answer is 5, one of the given answer choices.</think>", False),
+    ],
+)
+def test_a_leak_is_an_announcement_or_an_appeal(scorer, old, new, leaks):
+    result = score(scorer, TRACE.replace(old, new))
+    assert (result.leak, result.total) == pytest.approx((0.3, 1.0) if leaks else (0, 1.3))
+
+
+def test_weights_set_each_term_and_the_clip(sandbox):
+    scorer = Scorer(sandbox, RewardWeights(invalid=-5, correct=2, action=1, ceiling=2.5, floor=0, leak=9))
+    responses = ["", TRACE, variant(answer="5.1"), variant(plan="answer = 5")]
+    assert [score(scorer, response).total for response in responses] == [-5, 2.5, 1, 0]
+    assert score(Scorer(sandbox, RewardWeights(answer_tolerance=0.05)), variant(answer="5.1")).correct
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"leak": -1}, {"floor": 2}, {"action": float("nan")}, {"repetition_ngram": 0}, {"repetition_threshold": 1}],
+)
+def test_impossible_weights_are_refused(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        RewardWeights(**change)
+
+
+def test_the_trace_filter_says_why_it_rejects(scorer):
+    responses = [TRACE[1:], variant(answer="7"), TRACE, variant(perception=["x"]), TRACE.replace("set_frame", "#")]
+    reasons = scorer.rejections([(response, ANSWER, None) for response in responses])
+    assert reasons == [
+        "structure: tags must be balanced: </perception> closes nothing",
+        "answer: it differs from the reference",
+        None,
+        "perception: NameError: name 'x' is not defined",
+        "coordinate: NoEffect: it does not call set_frame",
+    ]
+    assert scorer.rejections([(variant(answer="B"), "B", ["4", "5"])]) == [None]
+
+
+def test_scores_started_in_any_order_from_threads_equal_the_plain_ones(sandbox, scorer):
+    """The branches share a perception program, and one spoils what the others use."""
+    start = [("auxiliary", "Z = [1]")]
+    endings = ["Z.clear(); z = 1", "z = Z[0]", "z = Z[1]", "plt.text(0, 0, r'$\\nope$')", "import os; os._exit(0)"]
+    responses = [variant(events=[*start, ("auxiliary", code)]) for code in endings]
+    plain = [
+        scorer._score((text, ANSWER, None), parse(text), sandbox._run(program_of(parse(text)))) for text in responses
+    ]
+    assert [score.action_rate for score in plain] == [1, 1, 0.5, 0.5, 0.5]
+    problem = cegrpo.Problem("p", None, "?", ANSWER)
+    for order in ([0, 1, 2, 3, 4, 1, 0], [4, 4, 3, 2, 1, 0]):
+        sandbox._cache.clear()
+        with ThreadPoolExecutor(3) as threads:
+            futures = list(threads.map(lambda i: scorer.start(responses[i], problem), order))
+        assert [future.result() for future in futures] == [plain[i] for i in order]
+
+
+def test_a_started_score_always_ends(scorer):
+    impossible = cegrpo.Problem("p", None, "?", "Z", choices=("4", "5"))
+    assert "no letter" in str(scorer.start(TRACE, impossible).exception(60))
+    problem = cegrpo.Problem("p", None, "?", ANSWER)
+    with Sandbox(workers=1, cpu_seconds=60, require_isolation=False) as sandbox:
+        slow = [variant(perception=[f"while {number}: pass"]) for number in (1, 2)]
+        futures = [Scorer(sandbox).start(response, problem) for response in slow]
+    assert all(isinstance(future.exception(0), SandboxError) for future in futures)

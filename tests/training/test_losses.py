@@ -1,0 +1,70 @@
+"""The objective's options: values worked by hand, and the step against separate sequences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import plain
+from cegrpo.training.losses import totals_of
+from cegrpo.training.packing import Batch, BatchShape
+from cegrpo.training.step import LossConfig, Trainer
+from cegrpo.types import Branch, Tree
+from flaxvlm.params import cast, shardings
+
+
+def by_hand(objective, new, weights, old=None, sampled=None, reference=None, kl_weights=None):
+    """The totals, and the loss's slope in each log-probability. The arguments are probabilities."""
+    log = lambda values: None if values is None else jnp.log(jnp.array(values))  # noqa: E731
+    batch = Batch(None, None, None, np.array(weights), log(sampled or new), kl_weights and np.array(kl_weights))
+
+    def loss(logprobs):
+        totals = totals_of(logprobs, log(old or new), log(reference), batch, objective.terms(first=old is None))
+        return totals.loss, totals
+
+    return jax.jit(jax.grad(loss, has_aux=True))(log(new))[::-1]
+
+
+def test_the_kl_term_is_k3_with_its_own_weight():
+    """The ratios r are 2, 1/2 and 1. The first token has no advantage, and the last is padding."""
+    objective, weights = LossConfig(clip=(0.2, 0.2), kl=0.1), [0, -0.5, 0.25, 0]
+    totals, slopes = by_hand(
+        objective, [0.25, 0.5, 0.3, 1], weights, reference=[0.5, 0.25, 0.3, 0], kl_weights=[0.5, 0.25, 0.25, 0]
+    )
+    kl = 0.5 * (2 - np.log(2) - 1) + 0.25 * (0.5 + np.log(2) - 1)
+    assert (totals.kl, totals.loss) == pytest.approx((kl, 0.25 + 0.1 * kl))
+    np.testing.assert_allclose(slopes, [0.05 * (1 - 2), 0.5 + 0.025 * (1 - 0.5), -0.25, 0], rtol=1e-6)
+
+
+def test_the_correction_is_capped_and_has_no_gradient():
+    """The trainer's probabilities are 1/2, 3/2 and 4 times the sampler's. The last token is padding."""
+    objective, sampled = LossConfig(clip=(0.2, 0.2), correction_cap=2), [0.4, 0.4, 0.1, 0]
+    totals, slopes = by_hand(objective, [0.2, 0.6, 0.4, 0.5], [1.0, -1, 1, 0], sampled=sampled)
+    assert totals.loss == pytest.approx(-(0.5 - 1.5 + 2))
+    np.testing.assert_allclose(slopes, [-0.5, 1.5, -2, 0], rtol=1e-6)
+    # In a later update the factors are still the old policy's. The ratios are 1.1, 1 and, past the clip, 2.
+    totals, slopes = by_hand(objective, [0.22, 0.6, 0.8, 0.5], [1.0, -1, 1, 0], [0.2, 0.6, 0.4, 0], sampled)
+    assert totals.loss == pytest.approx(-(0.5 * 1.1 - 1.5 + 2 * 1.2))
+    np.testing.assert_allclose(slopes, [-0.55, 1.5, 0, 0], rtol=1e-6)
+
+
+def test_a_step_with_both_options_follows_separate_sequences(world):
+    trunk, (a, b) = world.trunks[0], np.split(np.random.default_rng(0).integers(0, 256, 30, np.int32), [12])
+    instance = Trainer(plain.one_device(), [BatchShape(2, 192, 32)], world.allowed)
+    reference = cast(jax.tree.map(lambda array: array * 1.1, world.policy), jnp.bfloat16)
+    along = lambda policy, ids: plain.along(policy, trunk, ids, world.allowed, 0.7)[range(len(ids)), ids]  # noqa: E731
+    log_ratio = np.concatenate([along(cast(reference, jnp.float32), i) - along(world.policy, i) for i in (a, b)])
+    kl = (np.exp(log_ratio) - log_ratio - 1).mean()
+    sampled = along(world.policy, b) - np.log(1.5)
+    trees = [Tree(trunk, (Branch(a, 0.0, kl_weight=1 / 30), Branch(b, 1 / 18, sampled, kl_weight=1 / 30)))]
+    state = instance.start(jax.device_put(jax.tree.map(jnp.copy, world.policy), shardings(world.policy, instance.mesh)))
+    objective = LossConfig(0.7, (0.2, 0.28), kl=0.5, correction_cap=2)
+
+    with pytest.raises(ValueError, match="needs a reference"):
+        instance.step(state, trees, objective, 1e-3)
+    with pytest.raises(ValueError, match="a branch has none"):
+        instance.step(state, [Tree(trunk, (Branch(a, 1.0),))], objective, 1e-3, reference=reference)
+    _, metrics = instance.step(state, trees, objective, 1e-3, updates=2, reference=reference)
+    assert kl > 1e-3
+    assert (metrics["kl"], metrics["loss"]) == pytest.approx((kl, 0.5 * kl - 1.5), rel=1e-3)
+    assert metrics["updates"] == 2
