@@ -50,10 +50,10 @@ def test_one_group_by_hand():
 
 
 def test_drafts_take_fewer_passes_and_each_pays_for_all_its_queries():
-    step = modelled("v6e-16", [[Lengths(2, 0, 0, (170,) * 33, tied=True)]], {}, timing.draft_rate(3))
+    step = modelled("v6e-16", [[Lengths(2, 0, 0, (170,), tied=True)]], {"sampler.draft_tokens": 15}, 1.7)
     assert (step["passes"], step["tokens_per_pass"], step["phase_seconds"]["update"]) == (100, 1.7, 0)
-    arithmetic = 2 * 7_568_097_280 * 128 * 4 / 8 / 459e12
-    fixed = 36 * 8e-6 + 0.25e-3 + 0.6e-3 + 72 * 8e-6 * (128 / 16) ** 0.5 * 1.5
+    arithmetic = 2 * 7_568_097_280 * 32 * 16 / 8 / 459e12
+    fixed = 36 * 8e-6 + 0.25e-3 + 0.6e-3 + 72 * 8e-6 * (32 / 16) ** 0.5 * 1.5
     assert step["phase_seconds"]["decode"] == pytest.approx(100 * (arithmetic + fixed), 1e-3)
     assert timing.draft_rate(0) == 1
 
