@@ -1,1 +1,1 @@
-"""Comparisons of runs, and the paper's studies."""
+"""Compares finished runs and evaluations. It loads no model. Private."""

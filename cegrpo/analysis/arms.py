@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from cegrpo.analysis.runs import Result
+from cegrpo.analysis.runs import FinishedRun
 from cegrpo.config.keys import defaults
 from cegrpo.config.loading import flatten
 from cegrpo.runtime import files
@@ -23,7 +23,7 @@ _WORDS = {"rl.prefixes": "{}", "harvest.selector": "{} selector", "rl.group_size
 class Arm:
     """`tuning` has each choice of the tuned keys that was tried, with its validation accuracy."""
 
-    runs: Sequence[Result]
+    runs: Sequence[FinishedRun]
     label: str = ""
     tuning: Sequence[Mapping[str, Any]] = ()
 
@@ -35,40 +35,59 @@ class Arm:
     def seeds(self) -> list[tuple[int, int]]:
         return [run.seeds for run in self.runs]
 
+    @property
+    def method(self) -> str:
+        if self.settings["rl.steps"] == 0:
+            return "base" if self.settings["sft.steps"] == 0 else "SFT"
+        name = self.settings["rl.method"]
+        if name == "grpo" and self.settings["rl.prefix_share"]:
+            return "CE-GRPO"
+        return _METHODS.get(name, name)
 
-def gather(runs: Sequence[Result], tune: Sequence[str] = ()) -> list[Arm]:
+
+def arms_of(runs: Sequence[FinishedRun], tune: Sequence[str] = ()) -> list[Arm]:
     """Of arms that differ only in the keys `tune`, keeps the one that is best on validation."""
-    arms = [Arm(sorted(own, key=lambda run: run.seeds)) for own in alike(runs, lambda run: identity(run.settings))]
-    if idle := next((key for key in tune if key not in differing(arms)), None):
-        raise UserError(f"The runs do not differ in {idle}, but in: {', '.join(differing(arms)) or 'their seeds'}")
+    arms = [Arm(sorted(own, key=lambda run: run.seeds)) for own in group_by(runs, lambda run: identity(run.settings))]
+    varied = differing_keys(arms)
+    for key in tune:
+        if key not in varied:
+            raise UserError(f"The runs do not differ in {key}, but in: {', '.join(varied) or 'their seeds'}")
     if tune:
-        arms = [_tuned(rivals, tune) for rivals in alike(arms, lambda arm: identity(arm.settings, tune))]
-    families = {_method(family[0]): family for family in alike(arms, _method)}
-    return [dataclasses.replace(arm, label=_label(arm, families[_method(arm)], tune)) for arm in arms]
+        arms = [_tuned(rivals, tune) for rivals in group_by(arms, lambda arm: identity(arm.settings, tune))]
+    labelled = []
+    for arm in arms:
+        same_method = [other for other in arms if other.method == arm.method]
+        labelled.append(dataclasses.replace(arm, label=_label(arm, same_method, tune)))
+    return labelled
 
 
 def baseline(arms: Sequence[Arm], name: str | None) -> Arm:
     """The arm with that label or that run's folder. By default the GRPO that is best on validation, or the first."""
     if name is None:
-        plain = [arm for arm in arms if _method(arm) == "GRPO"]
-        return max(plain, key=lambda arm: _validated(arm.runs) or 0) if plain else arms[0]
-    named = [arm for arm in arms if arm.label == name] or [arm for arm in arms if _bare(arm.label) == _bare(name)]
-    named = named or [arm for arm in arms if any(run.folder == str(files.locate(name)) for run in arm.runs)]
+        grpo = [arm for arm in arms if arm.method == "GRPO"]
+        return max(grpo, key=lambda arm: _validated(arm.runs) or 0) if grpo else arms[0]
+    named = [arm for arm in arms if arm.label == name]
+    if not named:
+        named = [arm for arm in arms if _bare(arm.label) == _bare(name)]
+    if not named:
+        folder = str(files.locate(name))
+        named = [arm for arm in arms if any(run.folder == folder for run in arm.runs)]
     if len(named) != 1:
         labels = ", ".join(repr(arm.label) for arm in arms)
         raise UserError(f"The baseline must be a compared run's folder or one of {labels}, which {name!r} is not")
     return named[0]
 
 
-def differing(arms: Sequence[Arm]) -> list[str]:
+def differing_keys(arms: Sequence[Arm]) -> list[str]:
     return [key for key in arms[0].settings if len({json.dumps(arm.settings[key]) for arm in arms}) > 1]
 
 
 def identity(settings: Mapping[str, Any], but: Collection[str] = ()) -> str:
+    """Equal for equal settings."""
     return json.dumps({key: value for key, value in settings.items() if key not in but}, sort_keys=True)
 
 
-def alike(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """The items with each value of `key`, in the order of their first appearance."""
     found: dict[Hashable, list[T]] = {}
     for item in items:
@@ -78,43 +97,52 @@ def alike(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _tuned(rivals: Sequence[Arm], keys: Sequence[str]) -> Arm:
     """They are judged on the seeds that all have, if there are any, so that more may be run for the winner."""
-    common = set.intersection(*({*arm.seeds} for arm in rivals))
-    scores = [_validated([run for run in arm.runs if run.seeds in common] or arm.runs) for arm in rivals]
-    if None in scores:
-        raise UserError(f"{rivals[scores.index(None)].runs[0].folder} has no validation accuracy to tune by")
-    best = max(range(len(rivals)), key=lambda index: scores[index] or 0)
+    common_seeds = set.intersection(*(set(arm.seeds) for arm in rivals))
+    accuracies = []
+    for arm in rivals:
+        accuracy = _validated([run for run in arm.runs if run.seeds in common_seeds] or arm.runs)
+        if accuracy is None:
+            raise UserError(f"{arm.runs[0].folder} has no validation accuracy to tune by")
+        accuracies.append(accuracy)
+    best = rivals[accuracies.index(max(accuracies))]
     tuning = [
-        {"settings": {key: arm.settings[key] for key in keys}, "validation": score, "kept": index == best}
-        for index, (arm, score) in enumerate(zip(rivals, scores, strict=True))
+        {"settings": {key: arm.settings[key] for key in keys}, "validation": accuracy, "kept": arm is best}
+        for arm, accuracy in zip(rivals, accuracies, strict=True)
     ]
-    return dataclasses.replace(rivals[best], tuning=tuning)
+    return dataclasses.replace(best, tuning=tuning)
 
 
-def _validated(runs: Sequence[Result]) -> float | None:
+def _validated(runs: Sequence[FinishedRun]) -> float | None:
     known = [run.validated for run in runs if run.validated is not None]
     return statistics.fmean(known) if len(known) == len(runs) else None
 
 
-def _method(arm: Arm) -> str:
-    if arm.settings["rl.steps"] == 0:
-        return "base" if arm.settings["sft.steps"] == 0 else "SFT"
-    method = arm.settings["rl.method"]
-    return "CE-GRPO" if method == "grpo" and arm.settings["rl.prefix_share"] else _METHODS.get(method, method)
-
-
-def _label(arm: Arm, family: Sequence[Arm], tuned: Collection[str]) -> str:
+def _label(arm: Arm, same_method: Sequence[Arm], tuned: Collection[str]) -> str:
     """The method, and as many of its settings as tell it from the method's other arms."""
-    words, usual, keys = [_method(arm)], flatten(defaults()), differing(family)
-    leaves = [key.rpartition(".")[2] for key in keys]
-    for key in [key for key in dict.fromkeys([*_WORDS, *keys]) if key in keys and key not in tuned]:
-        value, leaf = arm.settings[key], key.rpartition(".")[2]
-        rest = [other for other in family if other.settings[key] == value]
-        unsaid = isinstance(value, str | bool) and value == usual[key] and key != "rl.prefixes"
-        if len(rest) < len(family) and not unsaid:
-            short = key.startswith("rl.") and leaves.count(leaf) == 1
-            words.append(_WORDS[key].format(value) if key in _WORDS else f"{leaf if short else key}={value}")
-        family = rest
+    usual, varied = flatten(defaults()), differing_keys(same_method)
+    in_order = [key for key in _WORDS if key in varied] + [key for key in varied if key not in _WORDS]
+    words, lookalikes = [arm.method], same_method
+    for key in in_order:
+        if key in tuned:
+            continue
+        value = arm.settings[key]
+        still_alike = [other for other in lookalikes if other.settings[key] == value]
+        goes_without_saying = isinstance(value, str | bool) and value == usual[key] and key != "rl.prefixes"
+        if len(still_alike) < len(lookalikes) and not goes_without_saying:
+            words.append(_in_words(key, value, varied))
+        lookalikes = still_alike
     return " ".join(words)
+
+
+def _in_words(key: str, value: Any, varied: Sequence[str]) -> str:
+    """A key of RL goes by its last word, unless another that varies ends in the same."""
+    if key in _WORDS:
+        return _WORDS[key].format(value)
+    last_word = key.rpartition(".")[2]
+    namesakes = [other for other in varied if other.rpartition(".")[2] == last_word]
+    if key.startswith("rl.") and namesakes == [key]:
+        return f"{last_word}={value}"
+    return f"{key}={value}"
 
 
 def _bare(label: str) -> str:

@@ -1,4 +1,4 @@
-"""95% intervals over problems and seeds together, ratios, and lines through a few points."""
+"""95% intervals over problems and seeds together, and lines through a few points."""
 
 import itertools
 import math
@@ -9,35 +9,23 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import stdtrit
 
-from cegrpo.evaluation import statistics
-from cegrpo.runtime.errors import UserError
+from cegrpo.evaluation import stats
+from cegrpo.evaluation.stats import Estimate
 
 SHUFFLES = 400_000  # Enough to try every order of the paper's nine benchmarks.
 Scores = Float[np.ndarray, "seeds problems"]
-Interval = dict[str, float]  # A value, with its low and high.
 
 
-def accuracy(scores: Scores) -> Interval:
-    over_problems = statistics.rate((problem, own.sum(), len(own)) for problem, own in enumerate(scores.T))
+def accuracy(scores: Scores) -> Estimate:
+    over_problems = stats.rate((problem, own.sum(), len(own)) for problem, own in enumerate(scores.T))
     return _widened(over_problems, _seeds_margin(scores), floor=0)
 
 
-def difference(scores: Scores, others: Scores, paired: bool = False) -> Interval:
+def difference(scores: Scores, others: Scores, paired: bool = False) -> Estimate:
     """The mean of `scores` less that of `others`, on the same problems. If `paired`, their rows belong together."""
-    by_problem = scores.mean(axis=0) - others.mean(axis=0)
-    over_problems = statistics.difference((problem, value, 1) for problem, value in enumerate(by_problem))
-    return _widened(over_problems, _seeds_margin(scores - others) if paired else _seeds_margin(scores, others), -1)
-
-
-def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Interval | None:
-    """Of the sums of independent pairs, none negative, by the delta method on its logarithm. None if it has none."""
-    top, bottom, count = np.array(tops, float), np.array(bottoms, float), len(tops)
-    if count < 2 or not top.any() or not bottom.any():
-        return None
-    value = float(top.sum() / bottom.sum())
-    error = np.std(top / top.mean() - bottom / bottom.mean(), ddof=1) / math.sqrt(count)
-    factor = math.exp(stdtrit(count - 1, 0.975) * error)
-    return {"value": value, "low": value / factor, "high": value * factor}
+    over_problems = stats.difference(stats.independent(scores.mean(axis=0) - others.mean(axis=0)))
+    margin = _seeds_margin(scores - others) if paired else _seeds_margin(scores, others)
+    return _widened(over_problems, margin, floor=-1)
 
 
 def line(xs: Sequence[float], ys: Sequence[float]) -> dict[str, Any] | None:
@@ -63,17 +51,23 @@ def line(xs: Sequence[float], ys: Sequence[float]) -> dict[str, Any] | None:
 
 def _seeds_margin(*sets: Scores) -> float:
     """Student's for one set of runs, and Welch's for two. A lone run says nothing of how runs vary, and adds none."""
-    known = [(scores.mean(axis=1).var(ddof=1) / len(scores), len(scores) - 1) for scores in sets if len(scores) > 1]
-    if (variance := sum(part for part, _ in known)) < 1e-18:
+    variance = spread = 0.0
+    for scores in sets:
+        if len(scores) > 1:
+            of_the_mean = scores.mean(axis=1).var(ddof=1) / len(scores)
+            variance += of_the_mean
+            spread += of_the_mean**2 / (len(scores) - 1)
+    if variance < 1e-18:
         return 0.0
-    freedom = variance**2 / sum(part**2 / own for part, own in known)
-    return float(stdtrit(freedom, 0.975) * math.sqrt(variance))
+    degrees_of_freedom = variance**2 / spread
+    return float(stdtrit(degrees_of_freedom, 0.975) * math.sqrt(variance))
 
 
-def _widened(estimate: statistics.Estimate | None, margin: float, floor: float) -> Interval:
+def _widened(estimate: Estimate | None, margin: float, floor: float) -> Estimate:
     """Margins add in squares. Both hold the luck of a run on a problem, so the sum errs on the wide side."""
     if estimate is None:
-        raise UserError("an interval needs at least one problem")
-    value = estimate.value
-    low, high = value - math.hypot(value - estimate.low, margin), value + math.hypot(estimate.high - value, margin)
-    return {"value": value, "low": max(low, floor), "high": min(high, 1.0)}
+        raise ValueError("An interval needs at least one problem")
+    value = estimate["value"]
+    low = value - math.hypot(value - estimate["low"], margin)
+    high = value + math.hypot(estimate["high"] - value, margin)
+    return Estimate(value=value, low=max(low, floor), high=min(high, 1.0))

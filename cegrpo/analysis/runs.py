@@ -1,55 +1,44 @@
-"""What a finished run has left behind, as far as a comparison needs it."""
+"""What a finished run has left behind, as far as a comparison needs it. None of the run's own code is loaded."""
 
-import contextlib
 import dataclasses
 import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from ml_collections import ConfigDict
 
 from cegrpo.config.checks import keys_affecting
 from cegrpo.config.loading import from_dict
-from cegrpo.credit.methods import load_method
+from cegrpo.credit.methods import METHODS, load_method
+from cegrpo.evaluation.outcomes import Outcome
+from cegrpo.evaluation.parsing import parsing
 from cegrpo.runtime import files
-from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.errors import ConfigError, DataError, UserError
 from cegrpo.runtime.workdir import Workdir
-from cegrpo.tasks.geometry.reward import GEOMETRY
 
 AXES = ("tokens", "steps", "seconds")
 Place = str | os.PathLike[str]
 Points = Float[np.ndarray, "points 4"]  # What had been spent on each of the axes, and then a value.
+Outcomes = Mapping[str, Outcome]  # Of one test, by problem.
 _SHARED = "shared"  # Where a sweep keeps the stages that its runs have in common.
 
 
-@dataclasses.dataclass(frozen=True)
-class Answer:
-    """To a test problem. `events` is 0 where the response is invalid."""
-
-    correct: bool
-    events: int
-    tags: Mapping[str, str | float]
-
-    def __post_init__(self) -> None:
-        scalar = all(isinstance(value, str | int | float) for value in self.tags.values())
-        if self.correct not in (True, False) or self.events not in range(2**16) or not scalar:
-            raise TypeError(f"a test's row needs a truth value, a count and plain tags, and has {vars(self)!r:.200}")
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Result:
-    """A finished run.
+class FinishedRun:
+    """A run whose last stage has been trained and tested.
 
     Attributes:
         settings: The config's values that bear on the outcome, but for the seeds.
         seeds: The one that SFT had, and the one that RL had.
-        start: Equal for runs whose RL began with the same model.
-        test: The answers of the best weights, which are those of `tested_step`, by problem.
-        sft: Those of the weights that RL began with. Empty if they were not tested.
+        sft_model: Equal for runs whose RL began with the same model.
+        test: Of the best weights, which are those of `tested_step`.
+        sft_test: Of the weights that RL began with. Empty if they were not tested.
         validated: The validation accuracy of the best weights.
         harvest: What the harvest spent on each axis. `spent` includes it.
     """
@@ -57,9 +46,9 @@ class Result:
     folder: str
     settings: dict[str, Any]
     seeds: tuple[int, int]
-    start: str
-    test: dict[str, Answer]
-    sft: dict[str, Answer]
+    sft_model: str
+    test: Outcomes
+    sft_test: Outcomes
     tested_step: int
     validated: float | None
     harvest: dict[str, float]
@@ -72,65 +61,92 @@ def find(places: Iterable[Place]) -> list[Workdir]:
     """Each run that is one of `places`, or lies directly in one, once."""
     found: dict[str, Workdir] = {}
     for place in map(files.locate, places):
-        if place.name == _SHARED and not _as_run(place):  # As SWEEP/* names it.
+        if _is_run(place):
+            runs = [Workdir(place)]
+        elif place.name == _SHARED:  # As SWEEP/* names it.
             continue
-        if not (runs := _as_run(place) or [run for name in _names(place) for run in _as_run(place / name)]):
+        else:
+            runs = runs_in(place)
+        if not runs:
             raise UserError(f"{place} is no run's folder and no sweep's. Evaluations are compared two at a time")
         found |= {str(run.path): run for run in runs}
     return list(found.values())
 
 
-def read(folder: Workdir) -> Result | None:
+def runs_in(sweep: Place) -> list[Workdir]:
+    places = [files.locate(sweep) / name for name in _names(sweep)]
+    return [Workdir(place) for place in places if _is_run(place)]
+
+
+def saved_config(folder: Workdir) -> ConfigDict:
+    try:
+        with parsing(folder.path / "config.json"):
+            return from_dict(folder.read_json("config.json", {}))
+    except ConfigError as error:
+        raise ConfigError(f"{folder.path / 'config.json'} cannot be used: {error}") from error
+
+
+def read(folder: Workdir) -> FinishedRun | None:
     """None if the run has steps or its last test still to do."""
-    try:
+    with parsing(f"A file of {folder.path}"):
         return _read(folder)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"The files of {folder.path} are damaged: {type(error).__name__}: {error}") from error
 
 
-def _read(folder: Workdir) -> Result | None:
-    try:
-        config = from_dict(folder.read_json("config.json"))
-    except ValueError as error:
-        raise UserError(f"{folder.path / 'config.json'} cannot be used: {error}") from error
-    summary, metrics = folder.summary(), folder.metrics()
+def _read(folder: Workdir) -> FinishedRun | None:
+    config, summary, metrics = saved_config(folder), folder.summary(), folder.metrics()
     first = "sft" if config.sft.steps != 0 else "base"
     last = "rl" if config.rl.steps != 0 else first
-    length = folder.read_json("finished.json", {}).get(last)
-    trained = last == "base" or (length and all(config[last].get(key) == value for key, value in length.items()))
-    if not trained or last not in summary or not (test := _answers(folder, last)):
+    if not _is_trained(folder, config, last) or last not in summary:
+        return None
+    test = _outcomes(folder, last)
+    if not test:
         return None
 
-    settings, sft = keys_affecting(config, "rl"), _answers(folder, first)
+    settings = keys_affecting(config, "rl")
     seed, rl_seed = settings.pop("seed"), settings.pop("rl.seed")
-    uses_pool = load_method(config.rl.method, config.rl.prefixes, config.rl.prefix_share).uses_pool
-    account = summary.get("harvest", {}) if uses_pool and last == "rl" else {}
+    account = summary.get("harvest", {}) if last == "rl" and _may_use_pool(config) else {}
     harvest = {axis: float(account.get(axis, 0)) for axis in AXES}
-    rows = [row for row in metrics if row["stage"] == "rl"]
+    rl_rows = [row for row in metrics if row["stage"] == "rl"]
     # What had been spent before each step, and after the last.
-    spent = np.cumsum([[*harvest.values()], *map(_cost, rows)], axis=0)
+    spent = np.cumsum([list(harvest.values()), *map(_cost, rl_rows)], axis=0)
     accuracies = {(row["stage"], row["step"]): row.get("validation/accuracy") for row in metrics}
-    before = accuracies.get((first, summary.get(first, {}).get("step")))
-    after = [row.get("validation/accuracy") for row in rows]
-    return Result(
+    before_rl = accuracies.get((first, summary.get(first, {}).get("step")))
+    during_rl = [row.get("validation/accuracy") for row in rl_rows]
+    return FinishedRun(
         folder=str(folder.path),
         settings=settings,
         seeds=(seed, seed if rl_seed is None else rl_seed),
-        start=json.dumps([keys_affecting(config, first), summary.get(first)], sort_keys=True),
+        sft_model=json.dumps([keys_affecting(config, first), summary.get(first)], sort_keys=True),
         test=test,
-        sft=sft,
+        sft_test=_outcomes(folder, first),
         tested_step=summary[last]["step"],
         validated=accuracies.get((last, summary[last]["step"])),
         harvest=harvest,
         spent=dict(zip(AXES, spent[-1].tolist(), strict=True)),
-        validation=_points([np.zeros(len(AXES)), *spent], [before, before, *after]),
+        validation=_points([np.zeros(len(AXES)), *spent], [before_rl, before_rl, *during_rl]),
         # A step's reward is that of the weights before it.
-        reward=_points(spent[:-1], [row.get("reward") for row in rows]),
+        reward=_points(spent[:-1], [row.get("reward") for row in rl_rows]),
     )
 
 
+def _is_trained(folder: Workdir, config: ConfigDict, stage: str) -> bool:
+    """Whether the stage has ended at the length that the config now gives it."""
+    if stage == "base":
+        return True
+    length = folder.read_json("finished.json", {}).get(stage)
+    return bool(length) and all(config[stage].get(key) == value for key, value in length.items())
+
+
+def _may_use_pool(config: ConfigDict) -> bool:
+    """A method of the user's is not loaded to be asked. If its run has a harvest, it is taken to have used it."""
+    rl = config.rl
+    if rl.method in METHODS:
+        return load_method(rl.method, rl.prefixes, rl.prefix_share).uses_pool
+    return rl.prefix_share > 0
+
+
 def _cost(row: Mapping[str, Any]) -> list[float]:
-    phases = (value for key, value in row.items() if key.startswith("seconds/") and key != "seconds/validate")
+    phases = [value for key, value in row.items() if key.startswith("seconds/") and key != "seconds/validate"]
     return [float(row.get("tokens/generated", 0)), float(row.get("updates", 0)), math.fsum(phases)]
 
 
@@ -139,28 +155,26 @@ def _points(spent: Iterable[np.ndarray], values: Sequence[float | None]) -> Poin
     return np.array(known, float).reshape(-1, len(AXES) + 1)
 
 
-def _answers(folder: Workdir, stage: str) -> dict[str, Answer]:
+def _outcomes(folder: Workdir, stage: str) -> Outcomes:
     """Rows that could not be read come last, and yield to a problem with the same id."""
-    answers: dict[str, Answer] = {}
-    for row in _rows(folder, f"eval/{stage}.jsonl"):
-        events = row["events"] if "events" in row else len(GEOMETRY.events(row["response"] or ""))
-        answers.setdefault(row["id"], Answer(row["correct"], events, dict(row.get("tags", {}))))
-    return answers
-
-
-def _rows(folder: Workdir, name: str) -> Iterator[Any]:
+    name = f"eval/{stage}.jsonl"
+    outcomes: dict[str, Outcome] = {}
     for number, line in enumerate(io.StringIO(folder.read_text(name), newline=None), 1):
+        if not line.strip():
+            continue
         try:
-            yield from [json.loads(line)] if line.strip() else []
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{folder.path / name} is damaged at line {number}: {error}") from error
+            outcome = Outcome.from_json(json.loads(line))
+            outcomes.setdefault(outcome.id, dataclasses.replace(outcome, response=None))  # A sweep has many.
+        except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"{folder.path / name} is damaged at line {number}: {error}") from error
+    return outcomes
 
 
-def _as_run(place: Place) -> list[Workdir]:
-    return [Workdir(place)] if {"config.json", "format.json"} <= {*_names(place)} else []
+def _is_run(place: Place) -> bool:
+    names = _names(place)
+    return "config.json" in names and "format.json" in names
 
 
 def _names(place: Place) -> list[str]:
-    with contextlib.suppress(NotADirectoryError):
-        return files.names(files.locate(place))
-    return []
+    """A file holds nothing."""
+    return [] if Path(place).is_file() else files.names(files.locate(place))

@@ -1,23 +1,20 @@
 """The commands that read saved results, and load no model: `regrade`, `compare` and `fidelity`."""
 
 import argparse
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cegrpo.cli.command import Commands, Output, add_command
+from cegrpo.runtime import files
 from cegrpo.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from cegrpo.evaluation.judges import Ask
-    from cegrpo.evaluation.responses import Suite
-    from cegrpo.evaluation.store import Store
+    from cegrpo.evaluation.store import EvaluationStore
     from cegrpo.synthesis.llm_client import Endpoint
 
 ENDPOINT = "MODEL,URL[,KEY_VARIABLE]"
-MOST_LISTED = 10
+MOST_LISTED = 10  # Of the unusable rows or failed renders, in a terminal.
 _FOLDER = "WORKDIR/benchmarks/LABEL, or WORKDIR if it has only one"
 
 
@@ -46,168 +43,91 @@ def endpoint(text: str) -> "Endpoint":
     """A missing or malformed key is reported now, and not after hours of generation."""
     from cegrpo.synthesis.llm_client import Endpoint, read_key
 
-    read_key(parsed := Endpoint.parse(text))
+    parsed = Endpoint.parse(text)
+    read_key(parsed)
     return parsed
 
 
 def panel(flags: Sequence[str]) -> list["Endpoint"]:
-    judges = [*map(endpoint, flags)]
-    if judges and not len(judges) == len({(judge.model, judge.url) for judge in judges}) == 2:
+    """No judges, or two."""
+    judges = [endpoint(flag) for flag in flags]
+    different = {(judge.model, judge.url) for judge in judges}
+    if judges and (len(judges) != 2 or len(different) != 2):
         raise UserError("grading takes two different judges, which must agree: give --judge once for each")
     return judges
 
 
-@contextlib.contextmanager
-def asking(store: "Store", endpoints: Sequence["Endpoint"]) -> Iterator[list["Ask"]]:
-    """A function for each endpoint. Replies are cached in the evaluation's folder, or on this disk for a bucket."""
-    if not endpoints:
-        yield []
-        return
-    from cegrpo.evaluation.judges import CONCURRENCY
-    from cegrpo.runtime.files import local_folder
-    from cegrpo.synthesis.llm_client import Client
-
-    def ask(client: Client, text: str, images: Sequence[Path | bytes], attempt: int) -> str:
-        reply = client.ask(text, images, attempt=attempt)
-        return "" if reply.truncated else reply.text
-
-    cache = local_folder("replies", store.path) if "://" in store.path else Path(store.path)
-    with contextlib.ExitStack() as stack:
-        yield [functools.partial(ask, stack.enter_context(Client(each, cache, CONCURRENCY))) for each in endpoints]
-
-
-def graded(store: "Store", judges: Sequence["Endpoint"]) -> Output:
-    from cegrpo.evaluation import summary
+def graded(store: "EvaluationStore", judges: Sequence["Endpoint"]) -> Output:
+    from cegrpo.evaluation.grading import grade_evaluation
     from cegrpo.report import evaluations
 
-    with asking(store, judges) as asks:
-        report = summary.report(store, asks, [judge.model for judge in judges])
+    report = grade_evaluation(store, judges)
     store.publish("report", report, evaluations.evaluation(report))
     return report, evaluations.evaluation(report, MOST_LISTED)
 
 
-def playground_split(source: str) -> str:
-    """The split that a source names, or "" if it is not the playground."""
-    return source.removeprefix("playground:") if source.startswith("playground:") else ""
-
-
-def read_suite(name: str, source: str, limit: int | None) -> "Suite":
-    from cegrpo.data import mixtures, prepared_store, sources
-    from cegrpo.evaluation.responses import Suite
-    from cegrpo.runtime.errors import DataError
-    from cegrpo.stages import splits
-
-    if place := mixtures.place_of(source):
-        source = mixtures.SCHEME + prepared_store.locate(place)
-    elif not playground_split(source):
-        source = sources.absolute(benchmarks.for_evaluation(source))
-    split = splits.read(source, limit)
-    if not split.problems:
-        first = split.skipped[0]
-        raise DataError(f"none of the {len(split.skipped)} rows of {source} is usable; {first.id}: {first.reason}")
-    return Suite(name, source, split.problems, split.skipped)
-
-
 def _regrade(args: argparse.Namespace) -> Output:
-    from cegrpo.evaluation.store import Store
+    from cegrpo.evaluation.store import EvaluationStore
 
-    return graded(Store.find(args.folder), panel(args.judge))
+    return graded(EvaluationStore.find(args.folder), panel(args.judge))
 
 
 def _compare(args: argparse.Namespace) -> Output:
     """Two runs that both hold evaluations could be meant either way. Those are compared, unless a flag is for runs."""
-    from cegrpo.evaluation.store import Store
+    from cegrpo.evaluation.store import EvaluationStore
 
-    for_runs = any(flag is not None for flag in (args.baseline, args.by, args.html)) or args.tune
-    if args.sft is not None and (for_runs or len(args.folders) != 2):
-        raise UserError("--sft goes with two evaluations' folders, and with no flag for runs")
-    if args.sft is not None or (len(args.folders) == 2 and not for_runs and all(map(Store.all_in, args.folders))):
+    has_run_flags = args.tune or any(flag is not None for flag in (args.baseline, args.by, args.html))
+    may_be_evaluations = len(args.folders) == 2 and not has_run_flags
+    if args.sft is not None:
+        if not may_be_evaluations:
+            raise UserError("--sft goes with two evaluations' folders, and with no flag for runs")
+        return _compare_evaluations(args)
+    if may_be_evaluations and all(EvaluationStore.all_in(folder) for folder in args.folders):
         return _compare_evaluations(args)
     return _compare_runs(args)
 
 
 def _compare_evaluations(args: argparse.Namespace) -> Output:
-    from cegrpo.evaluation import comparison
-    from cegrpo.evaluation.store import Store
-    from cegrpo.report import evaluations
+    from cegrpo.analysis.event_counts import against_events
+    from cegrpo.evaluation.comparison import compare_evaluations
+    from cegrpo.evaluation.store import EvaluationStore
+    from cegrpo.report import evaluations, studies, tables
 
-    first, second = map(Store.find, args.folders)
-    report = comparison.compare(first, second)
-    if args.sft is None:
-        return report, evaluations.comparison(report)
-    from cegrpo.analysis import event_counts
-    from cegrpo.report import studies
-
-    study = event_counts.against_events(Store.find(args.sft), first, second)
-    return report | {
-        "events": study
-    }, f"{evaluations.comparison(report)}\n\n{studies.as_markdown(studies.of_benchmarks(study))}"
+    first, second = (EvaluationStore.find(folder) for folder in args.folders)
+    report = compare_evaluations(first, second)
+    text = evaluations.comparison(report)
+    if args.sft is not None:
+        report["events"] = against_events(EvaluationStore.find(args.sft), first, second)
+        text += "\n\n" + tables.markdown(studies.of_event_counts(report["events"]))
+    return report, text
 
 
 def _compare_runs(args: argparse.Namespace) -> Output:
     if args.html is not None and not args.html.lower().endswith((".html", ".htm")):  # It may have swallowed a folder.
         raise UserError(f"--html takes the name of a file that ends in .html, which {args.html!r} is not")
-    from cegrpo.analysis import compare
-    from cegrpo.report import studies
-    from cegrpo.runtime import files
+    from cegrpo.analysis.compare import compare_runs
+    from cegrpo.report import comparisons
 
-    report = compare.compare(args.folders, args.baseline, args.by, args.tune)
-    text = studies.as_markdown(studies.of_runs(report), report["warnings"])
+    report = compare_runs(args.folders, args.baseline, args.by, args.tune)
+    text = comparisons.as_markdown(report)
     if args.html is None:
         return report, text
-    from cegrpo.report import page
+    from cegrpo.report import page  # It brings Matplotlib and the sandbox.
 
-    files.write(file := files.locate(args.html), page.comparison(report).encode("utf-8", errors="backslashreplace"))
+    file = files.locate(args.html)
+    files.write(file, page.comparison(report).encode("utf-8", errors="backslashreplace"))
     return report, f"{text}\n\nThe curves are in {file}"
 
 
 def _fidelity(args: argparse.Namespace) -> Output:
     if args.facts and not args.judge:
         raise UserError("--facts needs a --judge to score them")
-    from cegrpo.evaluation import fidelity, summary
-    from cegrpo.evaluation.store import Store
-    from cegrpo.playground import facts as playground
+    from cegrpo.evaluation.store import EvaluationStore
     from cegrpo.report import evaluations
-    from cegrpo.tasks.sandbox import Sandbox
+    from cegrpo.stages import fidelity
 
-    store, judges = Store.find(args.folder), [endpoint(args.judge)] if args.judge else []
-    manifest, (event_counts, unfinished) = store.manifest(), summary.finished(store)
-    if manifest["settings"]["plain"]:
-        raise UserError(f"{store.path} was made with --plain, so its responses have no perception code")
-    ids = {name: [row.id for row in rows] for name, rows in event_counts.items()}
-    results = {}
-    with Sandbox(**manifest["sandbox"]) as sandbox, asking(store, judges) as asks:
-        facts = _facts(store, ids, args.facts, asks[0]) if asks else {}
-        for name, rows in event_counts.items():
-            recall: fidelity.Recall | None = None
-            known, scored_by = None, None
-            if asks:
-                recall, known, scored_by = fidelity.judged(asks[0], facts[name]), {*facts[name]}, judges[0].model
-            elif split := playground_split(manifest["benchmarks"][name]["source"]):
-                recall, known, scored_by = functools.partial(playground.recall, split), {*ids[name]}, "exactly"
-            redrawn = fidelity.redraw(rows, manifest["settings"]["samples"], sandbox.draw_all, recall)
-            results[name] = {"scored_by": scored_by} | fidelity.summarize(redrawn, known)
-    report = {"folder": store.path, "benchmarks": results, "unfinished": unfinished}
+    store = EvaluationStore.find(args.folder)
+    judge = endpoint(args.judge) if args.judge else None
+    report = fidelity.measure(store, judge, args.facts.expanduser() if args.facts else None)
     store.publish("fidelity", report, evaluations.fidelity(report))
     return report, evaluations.fidelity(report, MOST_LISTED)
-
-
-def _facts(store: "Store", ids: dict[str, list[str]], file: Path | None, ask: "Ask") -> dict[str, dict[str, Any]]:
-    """By benchmark and id, the facts of each diagram that has any."""
-    from cegrpo.evaluation import fidelity, input_ablation, responses
-
-    if file:
-        texts = input_ablation.read_texts(file.expanduser(), ids)
-    else:
-        manifest = store.manifest()
-        suites = [
-            read_suite(name, manifest["benchmarks"][name]["source"], manifest["settings"]["limit"]) for name in ids
-        ]
-        for suite in suites:
-            if responses.digest(suite) != manifest["benchmarks"][suite.name]["digest"]:
-                raise UserError(f"{suite.source} has changed since it was evaluated: restore it, or pass --facts")
-        texts = input_ablation.kept(store, "facts.json", suites, functools.partial(fidelity.list_facts, ask))
-    return {
-        name: {id: facts for id, text in own.items() if (facts := fidelity.facts_in(text))}
-        for name, own in texts.items()
-    }

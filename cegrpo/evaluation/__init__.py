@@ -1,1 +1,1 @@
-"""Scoring a policy on held-out problems. Private."""
+"""Tests, benchmarks and judges, and the paper's measurements. Private."""

@@ -1,84 +1,96 @@
 """Two evaluations, problem by problem."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from cegrpo.evaluation import statistics
-from cegrpo.evaluation.grades import Graded
-from cegrpo.evaluation.store import Store
-from cegrpo.evaluation.summary import as_dict, mean
+from cegrpo.evaluation import stats
+from cegrpo.evaluation.store import BenchmarkRow, EvaluationStore
 from cegrpo.runtime.errors import UserError
 
-Pairs = list[tuple[Graded, Graded]]
+Pairs = list[tuple[BenchmarkRow, BenchmarkRow]]
 
 
-def compare(first: Store, second: Store) -> dict[str, Any]:
+def compare_evaluations(first: EvaluationStore, second: EvaluationStore) -> dict[str, Any]:
     """The second's accuracy less the first's, on the problems that both have.
 
     Raises:
-        ValueError: They were graded differently, share no problem, or have different problems under one id.
+        UserError: They were graded differently, share no problem, or have different problems under one id.
     """
-    (grader, ours), (other_grader, theirs) = _grades(first), _grades(second)
+    grader, first_rows = first.grades()
+    other_grader, second_rows = second.grades()
     if grader != other_grader:
         raise UserError(
             f"{first.path} was graded with {grader} and {second.path} with {other_grader}: `cegrpo regrade` them alike"
         )
-    pairs = {name: _pairs(name, first, second, ours[name], theirs[name]) for name in ours if name in theirs}
-    pairs = {name: own for name, own in pairs.items() if own}
-    if not pairs:
-        raise UserError(f"{first.path} ({', '.join(ours)}) and {second.path} ({', '.join(theirs)}) share no problem")
-    results: dict[str, dict[str, Any]] = {
-        name: _figures(own) | {"unpaired": len(ours[name]) + len(theirs[name]) - 2 * len(own)}
-        for name, own in pairs.items()
-    }
-    settings = first.manifest()["settings"], second.manifest()["settings"]
+
+    results, differences = {}, []
+    for name in first_rows:
+        if name not in second_rows:
+            continue
+        pairs = _pairs(_shared_ids(name, first, second), first_rows[name], second_rows[name])
+        if pairs:
+            unpaired = len(first_rows[name]) + len(second_rows[name]) - 2 * len(pairs)
+            results[name] = _figures(pairs) | {"unpaired": unpaired}
+            differences.append(_differences(pairs))
+    if not results:
+        raise UserError(
+            f"{first.path} ({', '.join(first_rows)}) and {second.path} ({', '.join(second_rows)}) share no problem"
+        )
+
     return {
         "first": first.path,
         "second": second.path,
         "benchmarks": results,
         "mean": {
-            **{side: sum(result[side] for result in results.values()) / len(results) for side in ("first", "second")},
-            "difference": mean(result["difference"] for result in results.values()),
-            "p": statistics.p_value(*map(_differences, pairs.values())),
+            "first": statistics.fmean(result["first"] for result in results.values()),
+            "second": statistics.fmean(result["second"] for result in results.values()),
+            "difference": stats.unweighted_mean([result["difference"] for result in results.values()]),
+            "p": stats.p_value(*differences),
         },
-        "left_out": [name for name in ours | theirs if name not in pairs],
-        "settings": {
-            key: [old, settings[1].get(key)] for key, old in settings[0].items() if old != settings[1].get(key)
-        },
+        "left_out": [name for name in first_rows | second_rows if name not in results],
+        "settings": _differing_settings(first.manifest(), second.manifest()),
     }
 
 
-def _grades(store: Store) -> tuple[dict[str, Any], dict[str, list[Graded]]]:
-    if not (saved := store.read("grades.json")):
-        raise UserError(f"{store.path} has no grades yet: finish its `cegrpo eval`, or run `cegrpo regrade`")
-    counted = {name: [Graded.load(r) for r in rows if r["counted"]] for name, rows in saved["benchmarks"].items()}
-    return saved["grader"], counted
+def _shared_ids(name: str, first: EvaluationStore, second: EvaluationStore) -> list[str]:
+    """A row that was not read has no known problem, and so is not shared."""
+    others = {row.id: row for row in second.problems(name) if not row.unusable}
+    shared = []
+    for row in first.problems(name):
+        if row.unusable or row.id not in others:
+            continue
+        other = others[row.id]
+        if (row.question, row.choices, row.answer) != (other.question, other.choices, other.answer):
+            raise UserError(f"problem {row.id!r} of {name} is not the same in {first.path} and {second.path}")
+        shared.append(row.id)
+    return shared
 
 
-def _pairs(name: str, first: Store, second: Store, ours: Sequence[Graded], theirs: Sequence[Graded]) -> Pairs:
-    """A row that was not read has no known problem, and so no pair."""
-    asked, other_asked = (
-        {row["id"]: [row[key] for key in ("question", "choices", "answer")] for row in rows if not row.get("unusable")}
-        for rows in (store.read(f"problems/{name}.json", []) for store in (first, second))
-    )
-    shared = [id for id in asked if id in other_asked]
-    if differing := next((id for id in shared if asked[id] != other_asked[id]), None):
-        raise UserError(f"problem {differing!r} of {name} is not the same in {first.path} and {second.path}")
-    left, right = ({row.id: row for row in reversed(rows)} for rows in (ours, theirs))  # Unread rows come last.
-    return [(left[id], right[id]) for id in shared if id in left and id in right]
+def _pairs(ids: Sequence[str], first: Sequence[BenchmarkRow], second: Sequence[BenchmarkRow]) -> Pairs:
+    # Reversed, since unread rows come last and must yield to a problem with the same id.
+    left = {row.id: row for row in reversed(first)}
+    right = {row.id: row for row in reversed(second)}
+    return [(left[id], right[id]) for id in ids if id in left and id in right]
 
 
-def _differences(pairs: Pairs) -> list[statistics.Tally]:
-    return [(before.cluster, after.score - before.score, 1) for before, after in pairs]
+def _differences(pairs: Pairs) -> list[stats.Tally]:
+    return [(first.cluster, second.accuracy - first.accuracy, 1) for first, second in pairs]
 
 
 def _figures(pairs: Pairs) -> dict[str, Any]:
     return {
         "problems": len(pairs),
-        "first": sum(before.score for before, _ in pairs) / len(pairs),
-        "second": sum(after.score for _, after in pairs) / len(pairs),
-        "difference": as_dict(statistics.difference(_differences(pairs))),
-        "p": statistics.p_value(_differences(pairs)),
-        "better": [before.id for before, after in pairs if after.score > before.score],
-        "worse": [before.id for before, after in pairs if after.score < before.score],
+        "first": statistics.fmean(first.accuracy for first, _ in pairs),
+        "second": statistics.fmean(second.accuracy for _, second in pairs),
+        "difference": stats.difference(_differences(pairs)),
+        "p": stats.p_value(_differences(pairs)),
+        "better": [first.id for first, second in pairs if second.accuracy > first.accuracy],
+        "worse": [first.id for first, second in pairs if second.accuracy < first.accuracy],
     }
+
+
+def _differing_settings(first: dict[str, Any], second: dict[str, Any]) -> dict[str, list[Any]]:
+    ours = first["settings"] | {"task": first["task"] or "geometry"}
+    theirs = second["settings"] | {"task": second["task"] or "geometry"}
+    return {key: [value, theirs.get(key)] for key, value in ours.items() if value != theirs.get(key)}

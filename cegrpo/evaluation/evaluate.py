@@ -1,7 +1,8 @@
-"""Scores a policy by one greedy response to each problem."""
+"""Tests a policy by one greedy response to each problem."""
 
 import dataclasses
 import io
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from cegrpo.data.images import open_image
+from cegrpo.evaluation.outcomes import Outcome
 from cegrpo.rollout.rollout import Environment, sample_all
 from cegrpo.runtime import multihost
 from cegrpo.sampling.logits import SamplingParams
@@ -21,65 +23,24 @@ from flaxvlm.model import LanguageModel
 _MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 64
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """What came of one problem. One that could not be put to the model has no response, and is wrong.
-
-    `events` is 0 where the structure is invalid. `tags` is the problem's small metadata, to split results by.
-    """
-
-    id: str
-    response: str | None
-    reward: float
-    answer: str | None = None
-    correct: bool = False
-    valid: bool = False
-    action_rate: float = 0.0
-    truncated: bool = False
-    events: int = 0
-    tokens: int = 0
-    tags: dict[str, str | float] = dataclasses.field(default_factory=dict)
-
-
 def evaluate(
     env: Environment, policy: LanguageModel, problems: Sequence[Problem], max_new_tokens: int
 ) -> list[Outcome]:
-    prompts, params = [*map(Prompt, problems)], SamplingParams(max_new_tokens)
-    with tqdm(
-        desc="evaluate", total=len(prompts) // multihost.count(), unit="problem", leave=False, disable=None
-    ) as bar:
-        results = sample_all(env, policy, prompts, 1, params, progress=bar.update)
+    prompts = [Prompt(problem) for problem in problems]
+    of_this_host = len(prompts) // multihost.count()
+    with tqdm(desc="evaluate", total=of_this_host, unit="problem", leave=False, disable=None) as bar:
+        results = sample_all(env, policy, prompts, 1, SamplingParams(max_new_tokens), progress=bar.update)
     return [_outcome(env, problem, result) for problem, result in zip(problems, results, strict=True)]
 
 
-def _outcome(env: Environment, problem: Problem, group: Group | Skipped) -> Outcome:
-    """A response's one answer is graded even where the rest of its structure is invalid."""
-    if isinstance(group, Skipped):
-        return Outcome(problem.id, None, env.scorer.weights.invalid, tags=_tags(problem))
-    (response,), (score,), (completion,) = group.responses, group.scores, group.completions
-    answer = final_answer(response)
-    return Outcome(
-        problem.id,
-        response,
-        group.rewards[0],
-        answer,
-        correct=score.correct if score.valid else answer is not None and env.scorer.is_right(answer, problem),
-        valid=score.valid,
-        action_rate=score.action_rate,
-        truncated=completion.truncated,
-        events=len(env.task.events(response)),
-        tokens=len(completion.ids),
-        tags=_tags(problem),
-    )
-
-
 def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    def mean(field: str) -> float:
-        return float(np.mean([getattr(outcome, field) for outcome in outcomes]))
-
+    """A test's entry in summary.json."""
     return {
-        "accuracy": mean("correct"),
-        **{field: mean(field) for field in ("valid", "reward", "action_rate", "truncated")},
+        "accuracy": float(np.mean([outcome.correct for outcome in outcomes])),
+        "valid": float(np.mean([outcome.valid for outcome in outcomes])),
+        "reward": float(np.mean([outcome.reward for outcome in outcomes])),
+        "action_rate": float(np.mean([outcome.action_rate for outcome in outcomes])),
+        "truncated": float(np.mean([outcome.truncated for outcome in outcomes])),
         "unclosed": float(np.mean([outcome.answer is None for outcome in outcomes])),
         "problems": len(outcomes),
         "unusable": sum(outcome.response is None for outcome in outcomes),
@@ -95,14 +56,38 @@ def blanked(problem: Problem) -> Problem:
     return dataclasses.replace(problem, image=file.getvalue())
 
 
-def _tags(problem: Problem) -> dict[str, str | float]:
-    """Finite numbers, truth values and short texts. A worked solution is no tag, however short."""
-
-    def small(value: Any) -> bool:
-        if isinstance(value, str):
-            return len(value) <= _MAX_TAG_CHARACTERS
-        return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-
-    return dict(
-        [(key, value) for key, value in problem.metadata.items() if key != "solution" and small(value)][:_MAX_TAGS]
+def _outcome(env: Environment, problem: Problem, group: Group | Skipped) -> Outcome:
+    if isinstance(group, Skipped):
+        return Outcome(problem.id, reward=env.scorer.weights.invalid, tags=_tags(problem))
+    response, score, completion = group.responses[0], group.scores[0], group.completions[0]
+    answer, correct = final_answer(response), score.correct
+    if not score.valid and answer is not None:  # Its one answer counts, though the rest breaks the protocol.
+        correct = env.scorer.is_right(answer, problem)
+    return Outcome(
+        problem.id,
+        response,
+        reward=group.rewards[0],
+        answer=answer,
+        correct=correct,
+        valid=score.valid,
+        action_rate=score.action_rate,
+        truncated=completion.truncated,
+        events=len(env.task.events(response)),
+        tokens=len(completion.ids),
+        tags=_tags(problem),
     )
+
+
+def _tags(problem: Problem) -> dict[str, str | float]:
+    """A worked solution is no tag, however short."""
+    tags = ((key, value) for key, value in problem.metadata.items() if key != "solution" and _is_small(value))
+    return dict(itertools.islice(tags, _MAX_TAGS))
+
+
+def _is_small(value: object) -> bool:
+    """Finite numbers, truth values and short texts are."""
+    if isinstance(value, str):
+        return len(value) <= _MAX_TAG_CHARACTERS
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return isinstance(value, int)

@@ -10,11 +10,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from cegrpo.evaluation import statistics
+from cegrpo.evaluation import stats
 from cegrpo.evaluation.extraction import perception
 from cegrpo.evaluation.judges import MAX_ROUNDS, Ask, ask_all
-from cegrpo.evaluation.store import Row
-from cegrpo.evaluation.summary import as_dict
+from cegrpo.evaluation.store import BenchmarkRow
 from cegrpo.tasks.sandbox.drawing import Drawing
 
 # From a problem's id and a drawing to a score for each fact, or None where the facts or their scores are unknown.
@@ -45,39 +44,46 @@ class Redrawn:
     scores: Mapping[str, float] | None = None
 
 
-def redraw(rows: Sequence[Row], samples: int, draw_all: DrawAll, recall: Recall | None) -> list[Redrawn]:
+def redraw(rows: Sequence[BenchmarkRow], samples: int, draw_all: DrawAll, recall: Recall | None) -> list[Redrawn]:
     """Runs the perception program of each response. A row with no response fails, with its reason."""
-    cases = [(row, perception(response.text)) for row in rows for response in row.responses]
-    results = [Redrawn(row.id, row.cluster, row.unusable) for row in rows if row.unusable for _ in range(samples)]
 
-    def scored(case: tuple[Row, Drawing | str]) -> Redrawn:
+    def score(case: tuple[BenchmarkRow, Drawing | str]) -> Redrawn:
         row, drawing = case
         if isinstance(drawing, str):
-            return Redrawn(row.id, row.cluster, drawing)
+            return Redrawn(row.id, row.cluster, failure=drawing)
         return Redrawn(row.id, row.cluster, None, recall(row.id, drawing) if recall else None)
 
-    for start in tqdm(range(0, len(cases), _BATCH), "draw", leave=False, disable=None):
-        batch = cases[start : start + _BATCH]
+    results, programs = [], []
+    for row in rows:
+        if row.unusable:
+            results += [Redrawn(row.id, row.cluster, row.unusable)] * samples
+        programs += [(row, perception(outcome.response or "")) for outcome in row.outcomes]
+    for start in tqdm(range(0, len(programs), _BATCH), "draw", leave=False, disable=None):
+        batch = programs[start : start + _BATCH]
         drawings = iter(draw_all([code for _, code in batch if code]))
         drawn = [(row, next(drawings) if code else "it has no perception program") for row, code in batch]
-        results += ask_all(scored, drawn, "score")
+        results += ask_all(score, drawn, "score")
     return results
 
 
 def summarize(results: Sequence[Redrawn], known: Collection[str] | None) -> dict[str, Any]:
     """Recall is a mean over responses to the problems whose facts are `known`, and a failed render scores 0."""
-    recalls = [
-        (result.cluster, sum(result.scores.values()) / len(result.scores) if result.scores else 0.0, 1)
-        for result in results
-        if result.id in (known or ()) and (result.failure or result.scores)
-    ]
+    recalls: list[stats.Tally] = []
+    for result in results:
+        if known is None or result.id not in known:
+            continue
+        if result.failure:
+            recalls.append((result.cluster, 0.0, 1))
+        elif result.scores:
+            recalls.append((result.cluster, sum(result.scores.values()) / len(result.scores), 1))
+    failures = collections.Counter(result.failure for result in results if result.failure)
     return {
         "responses": len(results),
-        "rendered": as_dict(statistics.rate((result.cluster, result.failure is None, 1) for result in results)),
-        "recall": as_dict(statistics.rate(recalls)),
+        "rendered": stats.rate((result.cluster, result.failure is None, 1) for result in results),
+        "recall": stats.rate(recalls),
         "unscored": None if known is None else len(results) - len(recalls),
-        "failures": dict(collections.Counter(result.failure for result in results if result.failure).most_common()),
-        "details": [{"id": r.id, "failure": r.failure, "scores": r.scores} for r in results],
+        "failures": dict(failures.most_common()),
+        "details": [{"id": result.id, "failure": result.failure, "scores": result.scores} for result in results],
     }
 
 
@@ -87,18 +93,22 @@ def list_facts(ask: Ask, image: Path | bytes) -> str:
 
 
 def facts_in(text: str) -> list[str]:
-    lines = (_BULLET.sub("", line.strip()) for line in text.split("\n"))
-    return [*dict.fromkeys(line for line in lines if re.search(r"\w", line) and not line.endswith(":"))]
+    """Each once, without bullets and headings."""
+    lines = [_BULLET.sub("", line.strip()) for line in text.split("\n")]
+    facts = [line for line in lines if re.search(r"\w", line) and not line.endswith(":")]
+    return list(dict.fromkeys(facts))
 
 
 def judged(ask: Ask, facts: Mapping[str, Sequence[str]]) -> Recall:
     """Recall as a judge scores it from the rendered picture. It is asked again if its reply cannot be read."""
 
     def recall(id: str, drawing: Drawing) -> Mapping[str, float] | None:
-        own = facts.get(id, ())
-        text = _SCORE.format(count=len(own), facts="\n".join(f"{n}. {fact}" for n, fact in enumerate(own, 1)))
-        for attempt in range(MAX_ROUNDS if own else 0):
-            scores = _last_list(ask(text, [drawing.png], attempt))
+        own = facts.get(id)
+        if not own:
+            return None
+        numbered = "\n".join(f"{number}. {fact}" for number, fact in enumerate(own, 1))
+        for attempt in range(MAX_ROUNDS):
+            scores = _last_list(ask(_SCORE.format(count=len(own), facts=numbered), [drawing.png], attempt))
             if len(scores) == len(own) and set(scores) <= {0, 0.5, 1}:
                 return dict(zip(own, map(float, scores), strict=True))
         return None

@@ -10,8 +10,9 @@ from cegrpo.data.readers import entries
 from cegrpo.data.schema import as_text
 from cegrpo.evaluation.extraction import perception
 from cegrpo.evaluation.judges import Ask, ask_all
+from cegrpo.evaluation.parsing import parsing
 from cegrpo.evaluation.responses import Suite
-from cegrpo.evaluation.store import GIVEN, Store
+from cegrpo.evaluation.store import GIVEN, EvaluationStore
 from cegrpo.runtime.errors import DataError
 from cegrpo.types import Problem, Skipped
 
@@ -32,49 +33,66 @@ log = logging.getLogger(__name__)
 
 def kind_of(condition: str) -> str | None:
     """Which text a value of `--input` shows: code, a description or none."""
-    return next((kind for kind in _HEADINGS if condition.endswith(kind)), None)
+    for kind in _HEADINGS:
+        if condition.endswith(kind):
+            return kind
+    return None
 
 
 def prompts(problems: Sequence[Problem], condition: str, texts: Mapping[str, str]) -> list[Problem | Skipped]:
     """Each problem as `condition` shows it. One that has no image stays as it is."""
+    kind = kind_of(condition)
+    shown: list[Problem | Skipped] = []
+    for problem in problems:
+        if kind is None or problem.image is None:
+            shown.append(problem)
+        elif not texts.get(problem.id):
+            shown.append(Skipped(problem.id, f"it has no {kind}"))
+        else:
+            question = f"{_HEADINGS[kind]}\n{texts[problem.id]}\n\n{problem.question}"
+            image = problem.image if "image" in condition else None
+            shown.append(dataclasses.replace(problem, question=question, image=image))
+    return shown
 
-    def shown(problem: Problem) -> Problem | Skipped:
-        if not (kind := kind_of(condition)) or problem.image is None:
-            return problem
-        if not texts.get(problem.id):
-            return Skipped(problem.id, f"it has no {kind}")
-        question = f"{_HEADINGS[kind]}\n{texts[problem.id]}\n\n{problem.question}"
-        return dataclasses.replace(problem, question=question, image=problem.image if "image" in condition else None)
 
-    return [*map(shown, problems)]
-
-
-def own_code(store: Store, name: str) -> dict[str, str]:
+def own_code(store: EvaluationStore, name: str) -> dict[str, str]:
     """The perception program of each draft that has one."""
-    rows = store.rows(name, "drafts") or ()
-    return {row.id: code for row in rows if row.responses and (code := perception(row.responses[0].text))}
+    programs = {}
+    for row in store.rows(name, "drafts") or ():
+        if row.outcomes and (code := perception(row.outcomes[0].response or "")):
+            programs[row.id] = code
+    return programs
 
 
-def from_endpoint(store: Store, suites: Sequence[Suite], kind: str, ask: Ask) -> Texts:
+def from_endpoint(store: EvaluationStore, suites: Sequence[Suite], kind: str, ask: Ask) -> Texts:
     """A first stage's text for each image. They are kept in given.json, so that a resumed evaluation has the same."""
 
     def describe(image: Path | bytes) -> str:
         text = ask(_REQUESTS[kind], [image], 0)
-        return (fenced[1] if kind == "code" and (fenced := _FENCED.search(text)) else text).strip()
+        if kind == "code" and (fenced := _FENCED.search(text)):
+            text = fenced[1]
+        return text.strip()
 
-    return kept(store, GIVEN, suites, describe)
+    return describe_once(store, GIVEN, suites, describe)
 
 
-def kept(store: Store, file: str, suites: Sequence[Suite], write: Callable[[Path | bytes], str]) -> Texts:
-    """What `write` says of each image, unless `file` has it already. `read_texts` reads that file too."""
+def describe_once(
+    store: EvaluationStore, file: str, suites: Sequence[Suite], describe: Callable[[Path | bytes], str]
+) -> Texts:
+    """What `describe` says of each image, unless `file` has it already. `read_texts` reads that file too."""
     saved = store.read(file, [])
+    texts: Texts = {}
+    with parsing(f"{store.path}/{file}"):
+        for row in saved:
+            texts.setdefault(row["benchmark"], {})[row["id"]] = row["text"]
     for suite in suites:
-        if all(row["benchmark"] != suite.name for row in saved):
-            images = {problem.id: problem.image for problem in suite.problems if problem.image is not None}
-            texts = zip(images, ask_all(write, [*images.values()], suite.name), strict=True)
-            saved += [{"benchmark": suite.name, "id": id, "text": text} for id, text in texts]
-            store.write(file, saved)
-    return {suite.name: {r["id"]: r["text"] for r in saved if r["benchmark"] == suite.name} for suite in suites}
+        if suite.name in texts:
+            continue
+        images = {problem.id: problem.image for problem in suite.problems if problem.image is not None}
+        texts[suite.name] = dict(zip(images, ask_all(describe, list(images.values()), suite.name), strict=True))
+        saved += [{"benchmark": suite.name, "id": id, "text": text} for id, text in texts[suite.name].items()]
+        store.write(file, saved)
+    return {suite.name: texts[suite.name] for suite in suites}
 
 
 def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
@@ -93,14 +111,11 @@ def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
             benchmark, id, text = _fields(entry.record)
             if not any(id in own for own in known.values()):
                 id = re.sub(r"^(\d+)\.0+$", r"\1", id)  # As a data frame writes whole numbers once one is missing.
-            names = [name for name in known if id in known[name] and benchmark.lower() in ("", name)]
-            if len(names) > 1:
-                raise DataError(f'id {id!r} is in both {names[0]} and {names[1]}; add a "benchmark" to each row')
-            if not names:
+            name = _benchmark_of(id, benchmark, known)
+            if name is None:
                 strays.append(f"{entry.name}, with benchmark {benchmark!r:.40} and id {id!r:.40}")
-            for name in names:
-                if texts[name].setdefault(id, text) != text:
-                    raise DataError(f"id {id!r} has another text in an earlier row")
+            elif texts[name].setdefault(id, text) != text:
+                raise DataError(f"id {id!r} has another text in an earlier row")
         except DataError as error:
             raise DataError(f"{file}, {entry.name}: {error}") from None
     if strays:
@@ -109,6 +124,13 @@ def read_texts(file: Path, ids: Mapping[str, Sequence[str]]) -> Texts:
         if not any(texts[name].values()):
             raise DataError(f"{file} has no text for {name}, whose first id is {own[0]!r}")
     return texts
+
+
+def _benchmark_of(id: str, named: str, known: Mapping[str, set[str]]) -> str | None:
+    names = [name for name in known if id in known[name] and named.lower() in ("", name)]
+    if len(names) > 1:
+        raise DataError(f'id {id!r} is in both {names[0]} and {names[1]}; add a "benchmark" to each row')
+    return names[0] if names else None
 
 
 def _fields(record: Mapping[str, object]) -> list[str]:

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from cegrpo.evaluation.store import Row
+from cegrpo.evaluation.outcomes import Votes
+from cegrpo.evaluation.store import BenchmarkRow
 from cegrpo.runtime import multihost
 from cegrpo.synthesis.parallel import in_parallel
 
@@ -20,7 +21,6 @@ R = TypeVar("R")
 
 # From a text, images and the number of the attempt to a model's reply, which is "" if it was refused or cut short.
 Ask = Callable[[str, Sequence[Path | bytes], int], str]
-Votes = list[list[bool | None]]  # For each round, each judge's verdict, or None where it gave none.
 
 _ANSWER = """\
 The JSON below has a question, its reference answer and a student's answer. Decide whether the student's answer is the \
@@ -42,12 +42,12 @@ def ask_all(function: Callable[[T], R], items: Sequence[T], purpose: str) -> lis
     return results
 
 
-def question(row: Row, answer: str, response: str) -> str:
+def question(row: BenchmarkRow, answer: str, response: str) -> str:
     """What the judges are asked. They see only the final answer, but a proof's whole response."""
     case: dict[str, object] = {"question": row.question}
     if row.choices:
         case["options"] = dict(zip(ascii_uppercase, row.choices, strict=False))
-    if row.solution is None:
+    if not row.is_proof:
         task, case = _ANSWER, case | {"reference": row.answer, "student": answer}
     else:
         task, case = _PROOF, case | {"reference": row.solution, "student": response}

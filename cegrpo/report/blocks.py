@@ -1,6 +1,7 @@
 """A response cut into blocks to show. Unlike the parser it takes any text, and the tags of any task."""
 
 import dataclasses
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ _NUMBERED = re.compile(r"\s*([0-9]{1,6}):(?: |$)")
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class TextBlock:
     """A tagged block, or with a `kind` of "" the text between two. Its text ends at `response[end]`."""
 
     kind: str
@@ -37,31 +38,34 @@ class Block:
         return [number for number, _ in self.lines if number] if self.kind == "reference" else []
 
 
-def blocks(response: str, events: Sequence[Record], faults: Mapping[int, str], fork: int = 0) -> list[Block]:
+def blocks(response: str, events: Sequence[Record], faults: Mapping[int, str], fork: int = 0) -> list[TextBlock]:
     """All of a response, in linear time. Untagged text is also cut at `fork`.
 
-    `events` are as `records.events` gives them, and `faults` has why an action is invalid, by where its tag starts.
+    `events` are as `dump.events` gives them, and `faults` has why an action is invalid, by where its tag starts.
     """
-    shown, found, at = response[:MAX_CHARACTERS], [], 0
-
-    def untagged(start: int, end: int) -> None:
-        for a, b in ((start, fork), (fork, end)) if start < fork < end else ((start, end),):
-            if text := shown[a:b].strip():
-                found.append(Block("", text, b))
-
+    shown, at = response[:MAX_CHARACTERS], 0
+    found: list[TextBlock] = []
     for opening, end in _pairs(shown, {event["kind"] for event in events}):
         if len(found) >= MAX_BLOCKS:
             break
-        untagged(at, opening.start())
-        event = next((event for event in events if event["start"] <= opening.end() < event["end"]), {})
-        notes = event.get("entropy"), event.get("advantage"), faults.get(opening.start())
+        found += _untagged(shown, at, opening.start(), fork)
+        tag, action_type = opening[1], opening[2]
         text = textwrap.dedent(shown[opening.end() : end]).strip("\r\n").rstrip()
-        found.append(Block(opening[2] or opening[1], text, end, *notes))
-        at = end + len(f"</{opening[1]}>")
-    untagged(at, len(shown))
+        event = next((event for event in events if event["start"] <= opening.end() < event["end"]), {})
+        fault = faults.get(opening.start())
+        found.append(TextBlock(action_type or tag, text, end, event.get("entropy"), event.get("advantage"), fault))
+        at = end + len(f"</{tag}>")
+    found += _untagged(shown, at, len(shown), fork)
     if left := len(response) - len(shown):
-        found.append(Block("", f"[{left:,} more characters are not shown]", len(response)))
+        found.append(TextBlock("", f"[{left:,} more characters are not shown]", len(response)))
     return found
+
+
+def _untagged(response: str, start: int, end: int, fork: int) -> Iterator[TextBlock]:
+    cuts = [start, fork, end] if start < fork < end else [start, end]
+    for first, last in itertools.pairwise(cuts):
+        if text := response[first:last].strip():
+            yield TextBlock("", text, last)
 
 
 def _pairs(text: str, kinds: set[str]) -> Iterator[tuple[re.Match[str], int]]:

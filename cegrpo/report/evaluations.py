@@ -1,12 +1,13 @@
-"""An evaluation, a comparison and a study of fidelity in Markdown, beside the paper's figures."""
+"""An evaluation, a comparison of two and a study of fidelity in Markdown, beside the paper's figures."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cegrpo.data.benchmarks import BENCHMARKS
 from cegrpo.evaluation.judges import MAX_ROUNDS
 from cegrpo.evaluation.summary import GAP
-from cegrpo.report.markdown import escape, interval, percent, table
+from cegrpo.report.tables import Table, bullets, escape, interval, markdown, percent
 
 # Guo et al., arXiv 2608.30457: Qwen3-VL-8B, in per cent.
 PAPER_MODELS = ("Base", "Code-CoT prompt", "SFT", "GRPO", "CE-GRPO")
@@ -23,163 +24,185 @@ PAPER = {
 }
 _UNITS = "In per cent, with 95% intervals."
 Figures = Mapping[str, Any]
+Results = Mapping[str, Figures]  # By benchmark.
 
 
 def evaluation(report: Figures, most_listed: int | None = None) -> str:
     """`most_listed` cuts the list of unusable rows short, for a terminal."""
-    results = {_title(name): result for name, result in report["benchmarks"].items()}
-    return _page(
-        [f"# {escape(report['folder'])}", _accuracies(results, report["mean"]), _UNITS],
-        _notes(report),
-        _samples(results),
-        _versions(results),
-        _judges(results),
-        _beside_the_paper(report["benchmarks"]),
-        _unusable(results, most_listed),
-        ["## Settings", _settings(report)],
+    results = report["benchmarks"]
+    return markdown(
+        [
+            f"# {escape(report['folder'])}",
+            _accuracies(report),
+            *_proofs_apart(results),
+            _unfinished(report),
+            *_samples(results),
+            *_versions(results),
+            *_judges(results),
+            *_beside_the_paper(results),
+            *_unusable(results, most_listed),
+            _settings(report),
+        ]
     )
 
 
 def comparison(report: Figures) -> str:
-    def row(name: str, result: Figures, *counts: int | None) -> list[Any]:
-        sides = percent(result["first"]), percent(result["second"])
-        return [name, *sides, interval(result["difference"], "+"), f"{result['p']:.2g}", *counts]
-
-    rows = [
-        row(_title(name), r, r["problems"], len(r["better"]), len(r["worse"]), r["unpaired"])
-        for name, r in report["benchmarks"].items()
-    ]
-    rows += [row(f"Mean of {len(rows)}", report["mean"], *[None] * 4)] if len(rows) > 1 else []
-    header = ["", "first", "second", "second - first", "p", "problems", "better", "worse", "unpaired"]
     settings = [["folder", report["first"], report["second"]]]
-    settings += [[key, *map(_short, values)] for key, values in report["settings"].items()]
-    left_out = escape(", ".join(map(_title, report["left_out"])))
-    return _page(
-        [table(["", "first", "second"], settings, left=3), table(header, rows)],
-        [f"{_UNITS} They cover the choice of problems, and not the luck of a training run."],
-        [f"Not in both, so left out: {left_out}."] if left_out else [],
+    settings += [[key, _short(first), _short(second)] for key, (first, second) in report["settings"].items()]
+    rows: list[list[object]] = []
+    for name, result in report["benchmarks"].items():
+        counts = [result["problems"], len(result["better"]), len(result["worse"]), result["unpaired"]]
+        rows.append([title_of(name), *_difference(result), *counts])
+    if len(rows) > 1:
+        rows.append([f"Mean of {len(rows)}", *_difference(report["mean"]), None, None, None, None])
+    header = ["", "first", "second", "second - first", "p", "problems", "better", "worse", "unpaired"]
+    note = f"{_UNITS} They cover the choice of problems, and not the luck of a training run."
+    return markdown(
+        [
+            Table("", ["", "first", "second"], settings, text_columns=3),
+            Table("", header, rows, note),
+            _left_out("Not in both", report["left_out"]),
+        ]
     )
 
 
 def fidelity(report: Figures, most_listed: int | None = None) -> str:
-    results = {_title(name): result for name, result in report["benchmarks"].items()}
-    rows = [
-        [name, r["scored_by"], r["responses"], interval(r["rendered"]), interval(r["recall"]), r["unscored"]]
-        for name, r in results.items()
-    ]
-    failures = [[name, reason, count] for name, r in results.items() for reason, count in r["failures"].items()]
-    return _page(
-        [f"# Code fidelity of {escape(report['folder'])}"],
-        [table(["", "facts scored", "responses", "rendered", "fact recall", "unscored"], rows, left=2), _UNITS],
-        _unfinished(report),
-        ["The paper's recall, by its own judge and facts: Code-CoT prompt 55.21, SFT 70.16, CE-GRPO 80.43."],
-        _listing("Failed renders", ["", "reason", "responses"], failures, most_listed, "fidelity.md"),
+    rows, failures = [], []
+    for name, result in report["benchmarks"].items():
+        shares = [interval(result["rendered"]), interval(result["recall"])]
+        rows.append([title_of(name), result["scored_by"], result["responses"], *shares, result["unscored"]])
+        failures += [[title_of(name), reason, count] for reason, count in result["failures"].items()]
+    header = ["", "facts scored", "responses", "rendered", "fact recall", "unscored"]
+    return markdown(
+        [
+            f"# Code fidelity of {escape(report['folder'])}",
+            Table("", header, rows, _UNITS, text_columns=2),
+            _unfinished(report),
+            "The paper's recall, by its own judge and facts: Code-CoT prompt 55.21, SFT 70.16, CE-GRPO 80.43.",
+            *_listing("Failed renders", ["", "reason", "responses"], failures, most_listed, "fidelity.md"),
+        ]
     )
 
 
-def _accuracies(results: Mapping[str, Figures], mean: Figures | None) -> str:
-    rows = [
+def title_of(benchmark: str) -> str:
+    return BENCHMARKS[benchmark].title if benchmark in BENCHMARKS else benchmark
+
+
+def _difference(result: Figures) -> list[str | None]:
+    sides = [percent(result["first"]), percent(result["second"])]
+    return [*sides, interval(result["difference"], "+"), f"{result['p']:.2g}"]
+
+
+def _accuracies(report: Figures) -> Table:
+    rows: list[list[object]] = [
         [
-            *(name, r["graded"], interval(r["accuracy"]), interval(r["closed_only"])),
-            *(percent(r["unclosed"]), percent(r["truncated"]), len(r["unusable"])),
+            title_of(name),
+            result["graded"],
+            interval(result["accuracy"]),
+            interval(result["closed_only"]),
+            percent(result["unclosed"]),
+            percent(result["truncated"]),
+            len(result["unusable"]),
         ]
-        for name, r in results.items()
+        for name, result in report["benchmarks"].items()
     ]
-    if (count := sum(bool(r["accuracy"]) for r in results.values())) > 1:
-        rows.append([f"Mean of {count}", None, interval(mean), None, None, None, None])
-    return table(["", "rows", "accuracy", "closed only", "unclosed", "truncated", "unusable"], rows)
+    graded = [result for result in report["benchmarks"].values() if result["accuracy"]]
+    if len(graded) > 1:
+        rows.append([f"Mean of {len(graded)}", None, interval(report["mean"]), None, None, None, None])
+    return Table("", ["", "rows", "accuracy", "closed only", "unclosed", "truncated", "unusable"], rows, _UNITS)
 
 
-def _notes(report: Figures) -> Iterator[str]:
-    for name, result in report["benchmarks"].items():
-        if apart := result["proofs_apart"]:
-            yield f"{escape(_title(name))} has {apart} more rows, which are proofs. Only judges can grade those."
-    yield from _unfinished(report)
-
-
-def _unfinished(report: Figures) -> Iterator[str]:
-    if report["unfinished"]:
-        yield f"Unfinished, so left out: {escape(', '.join(map(_title, report['unfinished'])))}."
-
-
-def _samples(results: Mapping[str, Figures]) -> Iterator[str]:
-    if ks := next(iter(results.values()))["pass_at"]:
-        rows = [[name, *map(interval, result["pass_at"].values())] for name, result in results.items()]
-        yield from ("## Samples", table(["", *(f"pass@{k}" for k in ks)], rows))
-
-
-def _versions(results: Mapping[str, Figures]) -> Iterator[str]:
+def _proofs_apart(results: Results) -> Iterator[str]:
     for name, result in results.items():
-        if rows := [[version, interval(accuracy)] for version, accuracy in result["versions"].items()]:
-            rows += [[f"Gap: {GAP[0]} - {GAP[1]}", interval(result["gap"], "+")]] if result["gap"] else []
-            yield from (f"## {escape(name)} by version", table(["", "accuracy"], rows))
-            if result["gap"]:
-                yield "The paper's gap falls from 30.07 to 14.09."
+        if apart := result["proofs_apart"]:
+            yield f"{escape(title_of(name))} has {apart} more rows, which are proofs. Only judges can grade those."
 
 
-def _judges(results: Mapping[str, Figures]) -> Iterator[str]:
-    rows = [
-        [name, j["asked"], percent(j["agreed_at_once"]), j["undecided"], percent(j["agreed_with_rules"])]
-        for name, result in results.items()
-        if (j := result["judges"])
-    ]
+def _unfinished(report: Figures) -> str:
+    return _left_out("Unfinished", report["unfinished"])
+
+
+def _left_out(reason: str, names: Sequence[str]) -> str:
+    return f"{reason}, so left out: {escape(', '.join(map(title_of, names)))}." if names else ""
+
+
+def _samples(results: Results) -> Iterator[Table]:
+    if ks := next(iter(results.values()))["pass_at"]:
+        rows = [[title_of(name), *map(interval, result["pass_at"].values())] for name, result in results.items()]
+        yield Table("Samples", ["", *(f"pass@{k}" for k in ks)], rows)
+
+
+def _versions(results: Results) -> Iterator[Table]:
+    for name, result in results.items():
+        if not result["versions"]:
+            continue
+        rows, note = [[version, interval(accuracy)] for version, accuracy in result["versions"].items()], ""
+        if result["gap"]:
+            rows.append([f"Gap: {GAP[0]} - {GAP[1]}", interval(result["gap"], "+")])
+            note = "The paper's gap falls from 30.07 to 14.09."
+        yield Table(f"{title_of(name)} by version", ["", "accuracy"], rows, note)
+
+
+def _judges(results: Results) -> Iterator[Table]:
+    rows = []
+    for name, result in results.items():
+        if judges := result["judges"]:
+            at_once, with_rules = percent(judges["agreed_at_once"]), percent(judges["agreed_with_rules"])
+            rows.append([title_of(name), judges["asked"], at_once, judges["undecided"], with_rules])
     if rows:
-        yield from ("## Judges", table(["", "asked", "agreed at once", "undecided", "agreed with the rules"], rows))
-        yield f"Where {MAX_ROUNDS} rounds left them undecided, the rules decide, and a proof is wrong."
+        note = f"Where {MAX_ROUNDS} rounds left them undecided, the rules decide, and a proof is wrong."
+        yield Table("Judges", ["", "asked", "agreed at once", "undecided", "agreed with the rules"], rows, note)
 
 
-def _beside_the_paper(results: Mapping[str, Figures]) -> Iterator[str]:
-    ours = {name: 100 * r["accuracy"]["value"] for name, r in results.items() if name in PAPER and r["accuracy"]}
-    if not ours:
+def _beside_the_paper(results: Results) -> Iterator[Table | str]:
+    names = [name for name, result in results.items() if name in PAPER and result["accuracy"]]
+    if not names:
         return
-    figures = {_title(name): [value, *PAPER[name]] for name, value in ours.items()}
-    if len(ours) > 1:
-        figures[f"Mean of {len(ours)}"] = [sum(c) / len(ours) for c in zip(*figures.values(), strict=True)]
-    rows = [[name, *(f"{value:.2f}" for value in values)] for name, values in figures.items()]
-    yield from ("## Beside the paper", table(["", "this model", *(f"paper: {m}" for m in PAPER_MODELS)], rows))
-    yield (
+    figures = {title_of(name): [100 * results[name]["accuracy"]["value"], *PAPER[name]] for name in names}
+    if len(names) > 1:
+        figures[f"Mean of {len(names)}"] = [statistics.fmean(column) for column in zip(*figures.values(), strict=True)]
+    rows = [[title, *(f"{value:.2f}" for value in values)] for title, values in figures.items()]
+    note = (
         "The paper's figures are for Qwen3-VL-8B, and were graded by two model judges whose prompts are not ours, so "
         "they are not directly comparable. Its SFT figures alone were sampled, and the others greedy."
     )
-    notes = []
-    for name in ours:
-        benchmark, graded = BENCHMARKS[name], results[name]["graded"]
-        count = (
-            f"{graded:,} rows here, {benchmark.paper_rows:,} in the paper." if graded != benchmark.paper_rows else ""
-        )
+    yield Table("Beside the paper", ["", "this model", *(f"paper: {model}" for model in PAPER_MODELS)], rows, note)
+
+    caveats = []
+    for name in names:
+        benchmark, graded, count = BENCHMARKS[name], results[name]["graded"], ""
+        if graded != benchmark.paper_rows:
+            count = f"{graded:,} rows here, {benchmark.paper_rows:,} in the paper."
         if count or benchmark.caveat:
-            notes.append(f"- {escape(f'{benchmark.title}: {count} {benchmark.caveat}')}")
-    yield "\n".join(notes)
+            caveats.append(f"{benchmark.title}: {count} {benchmark.caveat}")
+    yield bullets(caveats)
 
 
-def _unusable(results: Mapping[str, Figures], most_listed: int | None) -> Iterator[str]:
-    rows = [[name, row["id"], row["reason"]] for name, result in results.items() for row in result["unusable"]]
+def _unusable(results: Results, most_listed: int | None) -> Iterator[Table]:
+    rows = [
+        [title_of(name), row["id"], row["reason"]] for name, result in results.items() for row in result["unusable"]
+    ]
     return _listing("Unusable rows, which count as wrong", ["", "id", "reason"], rows, most_listed, "report.md")
 
 
-def _listing(title: str, header: list[str], rows: list[list[Any]], most: int | None, file: str) -> Iterator[str]:
+def _listing(title: str, header: list[str], rows: list[list[Any]], most: int | None, file: str) -> Iterator[Table]:
+    """The first `most` rows, if there are any. `file` has them all."""
     if rows:
-        yield from (f"## {title}", table(header, rows[:most], left=3))
-        if len(rows[:most]) < len(rows):
-            yield f"{file} lists all {len(rows)}."
+        listed = rows[:most]
+        note = f"{file} lists all {len(rows)}." if len(listed) < len(rows) else ""
+        yield Table(title, header, listed, note, text_columns=3)
 
 
-def _settings(report: Figures) -> str:
+def _settings(report: Figures) -> Table:
     grader = report["grader"]
     rows = [[key, _short(value)] for key, value in report["settings"].items() if value is not None]
+    if "task" in report:
+        rows.append(["task", _short(report["task"])])
     rows += [["grader", " and ".join(grader["judges"]) or "rules"], ["tolerance", grader["tolerance"]]]
     rows += [[name, result["source"]] for name, result in report["benchmarks"].items()]
-    return table(["", "value"], rows, left=2)
+    return Table("Settings", ["", "value"], rows, text_columns=2)
 
 
 def _short(value: object) -> str:
     text = "none" if value in (None, "") else str(value)
     return text if len(text) <= 90 else f"{text[:50]} ... {text[-35:]}"
-
-
-def _title(name: str) -> str:
-    return BENCHMARKS[name].title if name in BENCHMARKS else name
-
-
-def _page(*sections: Iterable[str]) -> str:
-    return "\n\n".join(part for section in sections for part in section if part)

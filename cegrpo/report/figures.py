@@ -20,7 +20,7 @@ _BATCH = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Figure:
+class DrawnFigure:
     """`picture` is a WebP file, or why there is none. `faults` has each invalid action's, by where its tag starts."""
 
     picture: bytes | str
@@ -29,36 +29,49 @@ class Figure:
 
 def traces(branches: Sequence[dump.Record]) -> dict[str, Trace]:
     """By its text, each response that is a valid trace of geometry, and so has code to run."""
-    return {text: parse(text) for text in (branch["response"] for branch in branches) if GEOMETRY.events(text)}
+    responses = [branch["response"] for branch in branches]
+    return {response: parse(response) for response in responses if GEOMETRY.events(response)}
 
 
-def draw(branches: Sequence[dump.Record], sandbox: Sandbox) -> dict[str, Figure]:
+def draw(branches: Sequence[dump.Record], sandbox: Sandbox) -> dict[str, DrawnFigure]:
     """The figure of each of the `traces`. Within the limits, the earlier branches are drawn first."""
     parsed = traces(branches)
+    programs = {response: program_of(trace) for response, trace in parsed.items()}
     # The reward keeps no reasons, so they are found again, unless it says that there are none.
     faulty = {branch["response"] for branch in branches if not branch["score"] or branch["score"]["action_rate"] < 1}
-    doubted = {program_of(trace) for text, trace in parsed.items() if text in faulty}
-    programs = [*dict.fromkeys(map(program_of, parsed.values()))][:MAX_DRAWINGS]
+    doubted = {program for response, program in programs.items() if response in faulty}
+    pictures, verdicts = _run(list(dict.fromkeys(programs.values()))[:MAX_DRAWINGS], doubted, sandbox)
+
+    figures = {}
+    for response, trace in parsed.items():
+        program, faults = programs[response], {}
+        if program in verdicts:
+            for action, fault in zip(trace.actions, action_faults(trace, verdicts[program]), strict=True):
+                if fault:
+                    faults[action.start] = fault
+        figures[response] = DrawnFigure(pictures.get(program, "Not drawn: the page has reached its limit"), faults)
+    return figures
+
+
+def _run(
+    programs: Sequence[Program], doubted: set[Program], sandbox: Sandbox
+) -> tuple[dict[Program, bytes | str], dict[Program, Verdict]]:
+    """The pictures of as many as time allows, and the verdicts on the `doubted` among those."""
     pictures: dict[Program, bytes | str] = {}
     verdicts: dict[Program, Verdict] = {}
     deadline = time.monotonic() + MAX_SECONDS
-    while programs and time.monotonic() < deadline:
-        batch, programs = programs[:_BATCH], programs[_BATCH:]
-        for program, drawn in zip(batch, sandbox.draw_programs(batch), strict=True):
-            pictures[program] = f"No figure: {drawn}" if isinstance(drawn, str) else _cropped(drawn.png)
+    for start in range(0, len(programs), _BATCH):
+        if time.monotonic() >= deadline:
+            break
+        batch = programs[start : start + _BATCH]
+        for program, drawing in zip(batch, sandbox.draw_programs(batch), strict=True):
+            pictures[program] = f"No figure: {drawing}" if isinstance(drawing, str) else _cropped(drawing.png)
         checked = [program for program in batch if program in doubted]
-        verdicts |= dict(zip(checked, sandbox.run_all(checked), strict=True))
-    figures = {}
-    for text, trace in parsed.items():
-        program = program_of(trace)
-        faults = zip(trace.actions, action_faults(trace, verdicts[program]), strict=True) if program in verdicts else ()
-        figures[text] = Figure(
-            pictures.get(program, "Not drawn: the page has reached its limit"),
-            {action.start: fault for action, fault in faults if fault},
-        )
-    return figures
+        verdicts.update(zip(checked, sandbox.run_all(checked), strict=True))
+    return pictures, verdicts
 
 
 def _cropped(png: bytes) -> bytes:
     picture = Image.open(io.BytesIO(png))
-    return dump.thumbnail(ImageOps.expand(picture.crop(ImageOps.invert(picture).getbbox()), 16, "white"))
+    inked = picture.crop(ImageOps.invert(picture).getbbox())
+    return dump.thumbnail(ImageOps.expand(inked, 16, "white"))

@@ -1,20 +1,16 @@
 """A trace or a tree as HTML, for the report's page and for notebooks. It needs no script, and has no ids."""
 
-import base64
-import dataclasses
-import importlib.resources
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import jinja2
 from markupsafe import Markup
 
 from cegrpo.data.images import open_image
 from cegrpo.report import figures
-from cegrpo.report.blocks import blocks
-from cegrpo.report.figures import Figure
+from cegrpo.report.blocks import TextBlock, blocks
+from cegrpo.report.figures import DrawnFigure
+from cegrpo.report.templates import asset, render
 from cegrpo.rollout import dump
 from cegrpo.rollout.dump import Record
 from cegrpo.tasks.geometry.trace import EVENT_KINDS
@@ -22,21 +18,6 @@ from cegrpo.tasks.sandbox import Sandbox
 from cegrpo.types import Score
 
 COLOURS = 6  # tree.css has the classes c0 to c5.
-
-
-def asset(name: str) -> str:
-    return importlib.resources.files("cegrpo.report").joinpath(name).read_text(encoding="utf-8")
-
-
-# All that is put in a template is escaped.
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.FunctionLoader(asset),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-TEMPLATES.filters["webp"] = lambda data: f"data:image/webp;base64,{base64.b64encode(data).decode()}"
 
 
 def trace(
@@ -51,18 +32,33 @@ def trace(
     reward: float | None = None,
     sandbox: Sandbox | None = None,
 ) -> str:
-    """Any response, valid or not. `events`, from `records.events`, give the entropies; a `sandbox` draws its figure."""
-    branch: Record = {"response": response, "events": events, "score": score and dataclasses.asdict(score)}
-    branch |= {"reward": score.total if score and reward is None else reward}
-    branch |= {"advantage": None, "tokens": None, "truncated": False}
-    problem = {"problem": "", "question": question, "choices": choices, "reference": reference}
-    return tree(problem | {"fork": 0, "outcome_changed": False, "branches": [branch]}, image=image, sandbox=sandbox)
+    """Any response, valid or not. `events`, from `dump.events`, give the entropies; a `sandbox` draws its figure."""
+    branch = {
+        "response": response,
+        "events": events,
+        "score": dump.score_record(score) if score else None,
+        "reward": score.total if score and reward is None else reward,
+        "advantage": None,
+        "tokens": None,
+        "truncated": False,
+    }
+    record = {
+        "problem": "",
+        "question": question,
+        "choices": choices,
+        "reference": reference,
+        "fork": 0,
+        "outcome_changed": False,
+        "branches": [branch],
+    }
+    return tree(record, image=image, sandbox=sandbox)
 
 
 def tree(record: Record, *, image: Path | bytes | None = None, sandbox: Sandbox | None = None) -> str:
-    """A record of `records.record` or `records.load`, with its style. Without a `sandbox`, no code runs."""
+    """A record of `dump.record` or `dump.load`, with its style. Without a `sandbox`, no code runs."""
     drawn = figures.draw(record["branches"], sandbox) if sandbox else {}
-    body = article(record, dump.thumbnail(open_image(image)) if image else None, drawn, colours([record]))
+    diagram = dump.thumbnail(open_image(image)) if image else None
+    body = article(record, diagram, drawn, colours([record]))
     # The other classes keep a notebook's MathJax from reading the model's text as TeX.
     return f'<div class="cegrpo tex2jax_ignore mathjax_ignore"><style>{asset("tree.css")}</style>{body}</div>'
 
@@ -70,36 +66,54 @@ def tree(record: Record, *, image: Path | bytes | None = None, sandbox: Sandbox 
 def colours(trees: Iterable[Record]) -> dict[str, str]:
     """A class for each kind of event. Geometry's are always the same, and another task's take theirs in order."""
     kinds = {event["kind"] for tree in trees for branch in tree["branches"] for event in branch["events"]}
-    names = EVENT_KINDS if kinds <= {*EVENT_KINDS} else sorted(kinds)
+    names = EVENT_KINDS if kinds <= set(EVENT_KINDS) else sorted(kinds)
     return {kind: f"c{index % COLOURS}" for index, kind in enumerate(names)}
 
 
-def article(record: Record, diagram: bytes | None, drawn: Mapping[str, Figure], classes: Mapping[str, str]) -> Markup:
+def article(
+    record: Record, diagram: bytes | None, drawn: Mapping[str, DrawnFigure], classes: Mapping[str, str]
+) -> Markup:
     """One tree, without its style. `drawn` has the figures by response."""
-    fork, branches = record["fork"], list[dict[str, Any]]()
-    pictures: dict[bytes | str, list[int]] = {}
+    branches = []
+    pictures: dict[bytes | str, list[int]] = {}  # Each with the numbers of the branches that draw it.
     for number, branch in enumerate(record["branches"], 1):
-        if figure := drawn.get(branch["response"]):
+        figure = drawn.get(branch["response"])
+        if figure:
             pictures.setdefault(figure.picture, []).append(number)
-        whole = blocks(branch["response"], branch["events"], figure.faults if figure else {}, fork)
-        before = sum(block.end <= fork for block in whole) if fork else 0
-        cited = {line for block in whole for line in block.cites}
-        acts = any(block.kind in EVENT_KINDS[1:] for block in whole)
-        branches.append(branch | {"prefix": whole[:before], "own": whole[before:], "cited": cited, "acts": acts})
+        branches.append(_cut(branch, record["fork"], figure.faults if figure else {}))
     # An invalid branch has no events, and so no entropies for the prefix either.
-    prefix = max(branches, key=lambda branch: bool(branch["events"]))["prefix"]
+    valid = [branch for branch in branches if branch["events"]]
+    prefix = (valid or branches)[0]["prefix"]
     shown = [*prefix, *(block for branch in branches for block in branch["own"])]
-    side_by_side = itertools.zip_longest(*(branch["own"] for branch in branches))
-    return Markup(
-        TEMPLATES.get_template("tree.html").render(
-            tree=record,
-            diagram=diagram,
-            pictures=pictures,
-            prefix=prefix,
-            branches=branches,
-            agreed=next((index for index, row in enumerate(side_by_side) if len({*row}) > 1), None),
-            cited={line for branch in branches for line in branch["cited"]},
-            top=max((block.entropy or 0 for block in shown), default=0) or 1,
-            classes=classes,
-        )
+    html = render(
+        "tree.html",
+        tree=record,
+        diagram=diagram,
+        pictures=pictures,
+        prefix=prefix,
+        branches=branches,
+        agreed=_first_difference([branch["own"] for branch in branches]),
+        cited={line for branch in branches for line in branch["cited"]},
+        top=max((block.entropy or 0 for block in shown), default=0) or 1,
+        classes=classes,
     )
+    return Markup(html)
+
+
+def _cut(branch: Record, fork: int, faults: Mapping[int, str]) -> Record:
+    """The branch with its blocks before the fork and after it, the lines that it cites, and whether it acts."""
+    whole = blocks(branch["response"], branch["events"], faults, fork)
+    in_prefix = sum(block.end <= fork for block in whole) if fork else 0
+    return branch | {
+        "prefix": whole[:in_prefix],
+        "own": whole[in_prefix:],
+        "cited": {line for block in whole for line in block.cites},
+        "acts": any(block.kind in EVENT_KINDS[1:] for block in whole),
+    }
+
+
+def _first_difference(branches: Sequence[Sequence[TextBlock]]) -> int | None:
+    for index, side_by_side in enumerate(itertools.zip_longest(*branches)):
+        if len(set(side_by_side)) > 1:
+            return index
+    return None

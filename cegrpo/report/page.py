@@ -2,37 +2,41 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
-from cegrpo.report import charts, tables, viewer
-from cegrpo.report.fragments import TEMPLATES, asset
-from cegrpo.report.studies import Table, of_runs
+from cegrpo.evaluation.parsing import parsing
+from cegrpo.report import comparisons, plots, run_tables, viewer
+from cegrpo.report.tables import Table
+from cegrpo.report.templates import asset, render
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.tasks.sandbox import Sandbox
 
 
 def run(folder: Workdir, sandbox: Sandbox | None = None) -> str:
-    metrics = folder.metrics()
-    figures = [tables.stages(folder.summary(), metrics), *tables.benchmarks(folder)]
-    return _page(folder.path.name, figures, charts.of_a_run(metrics), {"": folder}, sandbox)
+    tables = [run_tables.stages(folder), *run_tables.benchmarks(folder)]
+    return _page(folder.path.name, tables, charts_of(folder), {"": folder}, sandbox)
+
+
+def charts_of(folder: Workdir) -> list[plots.Chart]:
+    with parsing(folder.path / "metrics.jsonl"):
+        return plots.of_a_run(folder.metrics())
 
 
 def comparison(figures: Mapping[str, Any]) -> str:
-    """Of what `studies.comparison.compare` gives. The trees and benchmarks are read from its runs' folders."""
-    groups = figures["groups"]
-    runs = {
-        f"{group['label']}, {_seeds(run)}": Workdir(run["folder"], writes=False)
-        for group in groups
-        for run in group["runs"]
-    }
-    benchmarks = [table for name, folder in runs.items() for table in tables.benchmarks(folder, f"Benchmarks: {name}")]
+    """Of what `analysis.compare` gives. The trees and benchmarks are read from its runs' folders."""
+    runs, tables = {}, comparisons.tables_of(figures)
+    for group in figures["groups"]:
+        for run in group["runs"]:
+            name = f"{group['label']}, {_seeds(run)}"
+            runs[name] = Workdir(run["folder"], writes=False)
+            tables += run_tables.benchmarks(runs[name], f"Benchmarks: {name}")
     return _page(
-        f"{len(runs)} run{'s' * (len(runs) > 1)} compared",
-        [*of_runs(figures), *benchmarks],
-        charts.of_a_comparison(groups),
+        "1 run compared" if len(runs) == 1 else f"{len(runs)} runs compared",
+        tables,
+        plots.of_a_comparison(figures["groups"]),
         runs,
         warnings=figures["warnings"],
         curves_note="A line is the mean of a method's seeds, and its band runs from the lowest seed to the highest.",
@@ -40,13 +44,15 @@ def comparison(figures: Mapping[str, Any]) -> str:
 
 
 def _seeds(run: Mapping[str, Any]) -> str:
-    return f"seed {run['seed']}" + f", RL seed {run['rl_seed']}" * (run["rl_seed"] != run["seed"])
+    if run["rl_seed"] == run["seed"]:
+        return f"seed {run['seed']}"
+    return f"seed {run['seed']}, RL seed {run['rl_seed']}"
 
 
 def _page(
     title: str,
-    figures: Sequence[Table],
-    curves: Iterable[Mapping[str, Any]],
+    tables: Sequence[Table],
+    charts: Sequence[plots.Chart],
     runs: Mapping[str, Workdir],
     sandbox: Sandbox | None = None,
     warnings: Sequence[str] = (),
@@ -55,14 +61,16 @@ def _page(
     trees, trees_note = viewer.shown(runs, sandbox)
     style, script = asset("tree.css") + asset("page.css"), asset("page.js")
     policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}"
-    return TEMPLATES.get_template("page.html").render(
+    return render(
+        "page.html",
         policy=f"{policy}; base-uri 'none'; form-action 'none'",
         style=Markup(style),
         script=Markup(script),
         title=title,
         warnings=warnings,
-        tables=figures,
-        charts=[*curves],
+        tables=tables,
+        charts=[chart for chart in charts if chart.curves],
+        svg=plots.svg,
         curves_note=curves_note,
         trees=trees,
         trees_note=trees_note,

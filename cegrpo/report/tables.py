@@ -1,59 +1,81 @@
-"""A run's figures as tables of plain text."""
+"""The one table type, how figures are written in its cells, and the one Markdown writer.
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+Cells are plain text. The Markdown writer and the HTML page each escape them, so that text from a model or a data set
+stays text.
+"""
 
-import numpy as np
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
 
-from cegrpo.data.benchmarks import BENCHMARKS
-from cegrpo.evaluation.store import INDEX, Store
-from cegrpo.report.markdown import interval
-from cegrpo.report.studies import Table
-from cegrpo.runtime.errors import UserError
-from cegrpo.runtime.workdir import Workdir
+from cegrpo.evaluation.stats import Estimate
 
-NAMES = {"base": "base", "sft": "SFT", "rl": "RL", "rl_blank": "RL, blank images"}
-Row = dict[str, Any]
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
-def stages(summary: dict[str, Row], metrics: Sequence[Row]) -> Table:
-    rows: list[list[Any]] = [
-        [NAMES[name], entry["problems"], entry["accuracy"], entry["valid"], entry["reward"], None]
-        for name in NAMES
-        if (entry := summary.get(name))
-    ]
-    if entry := summary.get("harvest"):
-        rows.append(["harvest samples", *(entry[key] for key in ("responses", "accuracy", "valid", "reward", "tied"))])
-    if steps := [row for row in metrics if row["stage"] == "rl" and "reward" in row]:
-        keys = ("responses", "reward/correct", "reward/valid", "reward", "tied")
-        responses, *means = (np.array([row[key] for row in steps]) for key in keys)
-        rows.append(["RL samples", responses.sum(), *(np.average(mean, weights=responses) for mean in means)])
-    lines = [
-        [name, f"{count}", f"{accuracy:.1%}", f"{valid:.1%}", f"{reward:.3f}", "" if tied is None else f"{tied:.1%}"]
-        for name, count, accuracy, valid, reward, tied in rows
-    ]
-    note = "The stages are tested greedily on the test split. Samples are drawn from the RL pool."
-    return Table("Results", ["", "responses", "accuracy", "valid", "reward", "tied groups"], lines, note)
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The first column names the row, and None is an empty cell.
+
+    Attributes:
+        text_columns: So many are aligned left, and the others right.
+    """
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""
+    text_columns: int = 1
+
+    @property
+    def cells(self) -> list[list[str]]:
+        return [["" if cell is None else str(cell) for cell in row] for row in self.rows]
 
 
-def benchmarks(folder: Workdir, title: str = "Benchmarks") -> Iterator[Table]:
-    """If the run has any: a row for each benchmark, and a column for each graded `cegrpo eval --benchmark`."""
-    stores = {label: Store.labelled(folder, label) for label in folder.read_json(INDEX, [])}
-    reports = {label: own for label, store in stores.items() if store.manifest() and (own := store.read("report.json"))}
-    try:
-        columns = [{name: r["accuracy"] for name, r in own["benchmarks"].items()} for own in reports.values()]
-        names = dict.fromkeys(name for column in columns for name in column)
-        rows = [
-            [
-                BENCHMARKS[name].title if name in BENCHMARKS else name,
-                *(interval(own.get(name)) or "" for own in columns),
-            ]
-            for name in names
-        ]
-        if len(names) > 1:  # Means of different benchmarks would look comparable, and are not.
-            means = (own["mean"] if own["benchmarks"].keys() == names.keys() else None for own in reports.values())
-            rows.append([f"Mean of {len(names)}", *(interval(mean) or "" for mean in means)])
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"A report.json in {folder.path}/benchmarks is damaged: `cegrpo regrade` it") from error
-    if rows:
-        yield Table(title, ["", *reports], rows, "Accuracy in per cent, with 95% intervals.")
+def markdown(parts: Iterable[Table | str]) -> str:
+    """A document of tables, each with its title and note, and of paragraphs that are Markdown already."""
+    paragraphs = []
+    for part in parts:
+        if isinstance(part, Table):
+            paragraphs += [f"## {escape(part.title)}" if part.title else "", _grid(part), escape(part.note)]
+        else:
+            paragraphs.append(part)
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {escape(item)}" for item in items)
+
+
+def escape(text: object) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in str(text))
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable.split()))
+
+
+def percent(share: float | None, sign: str = "") -> str | None:
+    return None if share is None else f"{100 * share:{sign}.2f}"
+
+
+def interval(share: Estimate | None, sign: str = "") -> str | None:
+    """In per cent."""
+    if share is None:
+        return None
+    return f"{percent(share['value'], sign)} ({100 * share['low']:{sign}.1f} to {100 * share['high']:{sign}.1f})"
+
+
+def plain_interval(estimate: Estimate | None, style: str) -> str | None:
+    if estimate is None:
+        return None
+    return f"{estimate['value']:{style}} ({estimate['low']:{style}} to {estimate['high']:{style}})"
+
+
+def _grid(table: Table) -> str:
+    columns = []
+    for index, column in enumerate(zip(table.header, *table.cells, strict=True)):
+        heading, *cells = [escape(cell) for cell in column]
+        width = max(3, len(heading), *map(len, cells))
+        if index < table.text_columns:
+            columns.append([heading.ljust(width), "-" * width, *(cell.ljust(width) for cell in cells)])
+        else:
+            columns.append([heading.rjust(width), "-" * (width - 1) + ":", *(cell.rjust(width) for cell in cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))

@@ -7,7 +7,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from cegrpo.evaluation.evaluate import Outcome, blanked, evaluate, summarize
+from cegrpo.evaluation.evaluate import blanked, evaluate, summarize
+from cegrpo.evaluation.outcomes import TEST_KEYS, Outcome
 from cegrpo.rollout.rollout import Environment
 from cegrpo.runtime.errors import DataError
 from cegrpo.runtime.workdir import Workdir
@@ -41,7 +42,8 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
         outcomes += [Outcome(row.id, None, config.reward.invalid) for row in test.skipped]
         result = summarize(outcomes) | {"judge_only": len(test.problems) - len(graded), "step": weights.step}
         workdir.lock.check()
-        workdir.write_text(f"eval/{name}.jsonl", "".join(json.dumps(vars(row)) + "\n" for row in outcomes))
+        lines = [json.dumps(outcome.to_json(TEST_KEYS)) + "\n" for outcome in outcomes]
+        workdir.write_text(f"eval/{name}.jsonl", "".join(lines))
         workdir.add_to_summary(name, result)
         log.info("%s: accuracy %.3f, valid %.3f", name, result["accuracy"], result["valid"])
 

@@ -1,11 +1,12 @@
 """95% intervals and paired tests. The unit is a cluster: responses that are not independent of each other."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from typing import TypedDict
 
 import numpy as np
+from scipy.special import stdtrit
 
 Z = 1.959963984540054
 FLIPS = 100_000
@@ -14,8 +15,9 @@ FLIPS = 100_000
 Tally = tuple[Hashable, float, float]
 
 
-@dataclasses.dataclass(frozen=True)
-class Estimate:
+class Estimate(TypedDict):
+    """A figure and its 95% interval, just as the JSON of a report has them."""
+
     value: float
     low: float
     high: float
@@ -53,13 +55,31 @@ def difference(tallies: Iterable[Tally]) -> Estimate | None:
     return _within(sums.sum() / counts.sum(), centre, Z * math.sqrt(squares) / total, floor=-1)
 
 
-def unweighted_mean(estimates: Sequence[Estimate]) -> Estimate:
-    """Of independent estimates. Their margins on each side add in squares."""
+def unweighted_mean(estimates: Sequence[Estimate]) -> Estimate | None:
+    """Of independent estimates, or None if there are none. Their margins on each side add in squares."""
+    if not estimates:
+        return None
     count = len(estimates)
-    mean = sum(estimate.value for estimate in estimates) / count
-    below = math.hypot(*(estimate.value - estimate.low for estimate in estimates))
-    above = math.hypot(*(estimate.high - estimate.value for estimate in estimates))
-    return Estimate(mean, mean - below / count, mean + above / count)
+    mean = sum(estimate["value"] for estimate in estimates) / count
+    below = math.hypot(*(estimate["value"] - estimate["low"] for estimate in estimates))
+    above = math.hypot(*(estimate["high"] - estimate["value"] for estimate in estimates))
+    return Estimate(value=mean, low=mean - below / count, high=mean + above / count)
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Estimate | None:
+    """Of the sums of independent pairs, none negative, by the delta method on its logarithm. None if it has none."""
+    top, bottom, count = np.array(tops, float), np.array(bottoms, float), len(tops)
+    if count < 2 or not top.any() or not bottom.any():
+        return None
+    value = float(top.sum() / bottom.sum())
+    error = np.std(top / top.mean() - bottom / bottom.mean(), ddof=1) / math.sqrt(count)
+    factor = math.exp(stdtrit(count - 1, 0.975) * error)
+    return Estimate(value=value, low=value / factor, high=value * factor)
+
+
+def independent(scores: Iterable[float]) -> list[Tally]:
+    """Each score as a cluster of its own."""
+    return [(index, score, 1) for index, score in enumerate(scores)]
 
 
 def p_value(*sets: Iterable[Tally]) -> float:
@@ -96,4 +116,4 @@ def _clusters(tallies: Iterable[Tally]) -> tuple[np.ndarray, np.ndarray]:
 
 def _within(value: float, centre: float, radius: float, floor: float) -> Estimate:
     low, high = np.clip([centre - radius, centre + radius], floor, 1)
-    return Estimate(float(value), float(min(low, value)), float(max(high, value)))
+    return Estimate(value=float(value), low=float(min(low, value)), high=float(max(high, value)))
