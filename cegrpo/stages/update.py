@@ -24,6 +24,8 @@ def train_step(
 ) -> tuple[TrainState, dict[str, float]]:
     """Consumes `state`. With no trees, as when every group ties, it makes no update."""
     own = [tree for tree in trees if tree.trunk]  # The others' trunks are on other hosts.
+    if loss.correction_cap and any(b.weight and b.logprobs is None for tree in own for b, _ in tree.walk()):
+        raise ValueError("The correction needs the sampler's log-probabilities, and a branch has none")
     told = multihost.allgather(
         (packing.needs_of(own, trainer.shapes), flops.training(state.policy, own)), "choosing the rows' length"
     )

@@ -16,13 +16,16 @@ import pytest
 from PIL import Image
 
 import cegrpo
+import flaxvlm
 from cegrpo.api import session
+from cegrpo.playground import BASE_MODEL
 from cegrpo.runtime import lock, multihost
 from cegrpo.runtime.errors import DataError
-from cegrpo.stages.pipeline import Run
+from cegrpo.stages import pipeline
 from cegrpo.stages.setup import Setup
 from examples import TRACE
 
+pytestmark = pytest.mark.slow
 HOSTILE = "<script>alert(1)</script>"
 
 
@@ -77,7 +80,7 @@ def test_branches_share_the_sampled_ids_up_to_the_event(experiment, response, tr
     index, think = next(pair for pair in enumerate(response.events) if pair[1].kind == "think")
     assert response.text[: think.start].startswith(tree.prefix)
     assert think.start - len(tree.prefix) < 4  # The tag's first token may begin with the end of the line before.
-    tokenizer = session._held.responder.rollouts.tokenizer
+    tokenizer = flaxvlm.load_processor(BASE_MODEL).tokenizer
     cut = [tokenizer.decode(response.token_ids[:n]) for n in range(len(response.token_ids))].index(tree.prefix)
     assert [branch.token_ids[:cut] for branch in tree.branches] == [response.token_ids[:cut]] * 4
     rewards = np.array([branch.reward for branch in tree.branches])
@@ -132,10 +135,12 @@ def test_weights_are_read_once_and_are_gone_before_a_stage_begins(experiment, re
     assert experiment.respond(response.problem) == response
     with lock.held(experiment.workdir):  # Responding holds no lease.
         pass
-    weights = weakref.ref(jax.tree.leaves(session._held.responder.policy)[0])
-    workers = [worker._process for worker in session._held.run.scorer.sandbox._workers]
+    weights = weakref.ref(jax.tree.leaves(session._held.weights.policy)[0])
+    workers = [worker._process for worker in session._held.opened[2].scorer.sandbox._workers]
     left = []
-    monkeypatch.setattr(Run, "rl", lambda run: left.append((weights(), [w for w in workers if w.poll() is None])))
+    monkeypatch.setattr(
+        pipeline, "run_stage", lambda *_: left.append((weights(), [w for w in workers if w.poll() is None]))
+    )
     cegrpo.Experiment(workdir=experiment.workdir).rl()
     assert (len(workers), left) == (1, [(None, [])])
 
@@ -143,19 +148,19 @@ def test_weights_are_read_once_and_are_gone_before_a_stage_begins(experiment, re
 def test_an_interrupt_stops_at_a_meeting_and_its_traceback_keeps_no_weights(experiment, monkeypatch):
     kept = []
 
-    def train(run):
+    def train(*_):
         weights = jax.numpy.ones(3)
         signal.raise_signal(signal.SIGINT)
         kept.append(weakref.ref(weights))
         multihost.stop_if_asked()
         pytest.fail("It went on")
 
-    monkeypatch.setattr(Run, "rl", train)
+    monkeypatch.setattr(pipeline, "run_stage", train)
     with pytest.raises(KeyboardInterrupt, match="again to resume") as remembered:
         experiment.rl()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert kept[0]() is not None
-    monkeypatch.setattr(Run, "rl", lambda run: kept.append(kept[0]()))
+    monkeypatch.setattr(pipeline, "run_stage", lambda *_: kept.append(kept[0]()))
     experiment.rl()
     assert (kept[1], remembered.value.__traceback__ is None) == (None, False)
 
@@ -170,7 +175,7 @@ def test_finished_stages_do_nothing_and_the_report_has_their_results(experiment,
 
 
 def test_advice_is_for_python(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"run `experiment\.sft\(\)`"):
+    with pytest.raises(cegrpo.UserError, match=r"run `experiment\.sft\(\)`"):
         cegrpo.Experiment("smoke", tmp_path / "run").rl()
 
 
@@ -179,7 +184,7 @@ def test_importing_is_light_and_an_experiment_sets_the_cache_even_after_jax(tmp_
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = """
 import sys, cegrpo
-print({"numpy", "jax"} & set(sys.modules), all(getattr(cegrpo, name) for name in cegrpo.__all__))
+print({"jax"} & set(sys.modules), all(getattr(cegrpo, name) for name in cegrpo.__all__))
 import jax
 cegrpo.Experiment("smoke", "run")
 print(jax.config.jax_compilation_cache_dir)

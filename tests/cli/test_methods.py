@@ -50,5 +50,5 @@ def test_online_prefixes_need_no_harvest_and_take_every_option(cli, smoke, tmp_p
     assert first["kl"] < 1e-7 < second["kl"]
     assert max(first["logprob_gap/max"], second["logprob_gap/max"]) < 1e-4  # So each fork hangs where it was sampled.
     speeds = {name: value for name, value in Workdir(path).metrics()[-1].items() if name.startswith("speed/")}
-    assert len(speeds) == 3
+    assert len(speeds) == 4
     assert min(speeds.values()) > 0

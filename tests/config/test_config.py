@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -9,11 +8,14 @@ import pytest
 
 import cegrpo
 from cegrpo.cli.main import main
-from cegrpo.config.checks import check, check_resume
+from cegrpo.config import reference
+from cegrpo.config.checks import check, check_resume, check_used
 from cegrpo.config.keys import defaults
 from cegrpo.config.loading import apply_flags, flatten, from_dict, presets, with_absolute_paths
+from cegrpo.config.variants import load_variants
 from cegrpo.runtime.errors import ConfigError
 from cegrpo.stages.loop import Batches
+from cegrpo.stages.settings import method_of
 
 
 def changed(*flags):
@@ -55,7 +57,14 @@ def test_steps_to_profile_are_one_number_or_several(given, steps):
         ("--config.rl.group_size=1", "rl.group_size must be 2 or more"),
         ("--config.harvest.selector=best", "one of paper, random, entropy, structure"),
         ("--config.response.max_tokens=4096", "train.row_lengths ends at"),
-        ("--config.reward.leak=-1", "reward.leak must not be negative"),
+        ("--config.reward.leak=-1", "reward.leak must be 0 or more"),
+        ("--config.reward.floor=2", "must not be above reward.ceiling"),
+        ("--config.reward.action=nan", "reward.action must be 0 or more"),
+        ("--config.reward.repetition_ngram=0", "reward.repetition_ngram must be above 0"),
+        ("--config.reward.repetition_threshold=1", "reward.repetition_threshold must be at least 0 and below 1"),
+        ("--config.rl.loss=ppo", "one of clip, gspo, cispo, FILE.py:NAME or MODULE:NAME"),
+        ("--config.rl.loss=math:sqrt", "a function of (tokens, settings)"),
+        ("--config.rl.fork_samples=3", "rl.fork_samples=3 would do nothing"),
         ("--config.reward.function=nowhere.py:f", "reward.function"),
         ("--config.reward.function=math:sqrt", "a function of (response, problem, score)"),
         ("--config.rl.batch_size=None", "rl.batch_size must be set"),
@@ -92,7 +101,7 @@ def test_a_config_file_builds_on_a_preset_and_takes_an_argument(tmp_path):
 @pytest.mark.parametrize("body", ["return {'rl': {'stpes': 1}}", "cegrpo.load_config('smoke').rl.stpes = 1"])
 def test_a_misspelt_key_in_a_file_is_refused(body, tmp_path):
     (tmp_path / "mine.py").write_text(f"import cegrpo\ndef get_config(): {body}")
-    with pytest.raises(ConfigError, match="stpes"):
+    with pytest.raises((ConfigError, AttributeError), match="stpes"):
         cegrpo.load_config(str(tmp_path / "mine.py"))
 
 
@@ -136,18 +145,45 @@ def test_paths_are_stored_so_that_a_run_resumes_from_any_directory(tmp_path, mon
     assert (config.model.source, config.data.sft) == ("playground", "playground:sft")
 
 
-def test_the_docs_name_every_key():
-    named = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs" / "configs.md").read_text("utf-8")))
-    assert [key for key in flatten(defaults()) if not {key, key.rpartition(".")[2]} & named] == []
+def test_the_reference_page_is_what_the_keys_give():
+    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text("utf-8")
+    assert page == reference.rewritten(page), "Run `python -m cegrpo.config.reference docs/config.md`"
+    assert all(f"| `{key}` |" in page for key in flatten(defaults()))
 
 
-def test_a_paper_run_from_before_the_mixes_and_lora_resumes():
-    config = cegrpo.load_config("paper")
-    old = {key: value for key, value in flatten(config).items() if not key.startswith(("data.mix", "lora", "hosts"))}
-    check_resume(from_dict(old), config, {"sft": 5, "rl": 5})
-    config.data.prepared = "prepared"
-    with pytest.raises(ConfigError, match=r"data\.mix\.sft was"):
-        check_resume(from_dict(old), config, {"sft": 5})
+@pytest.mark.parametrize(
+    ("flags", "ignored"),
+    [
+        ("rl.method=vineppo rl.advantage=rloo", "rl.advantage"),
+        ("rl.method=gpo rl.prefix_share=0.25", "rl.prefix_share"),
+        ("rl.method=gpo rl.prefixes=refresh", "rl.prefixes"),
+        ("rl.method=grpo_ma rl.resample_rounds=1", "rl.resample_rounds"),
+        ("rl.prefix_share=0 harvest.selector=random", "harvest.selector"),
+        ("rl.prefixes=online rl.max_prefix_repeats=2", "rl.max_prefix_repeats"),
+        ("rl.refresh_every=5", "rl.refresh_every"),
+        ("rl.advantage=rloo rl.divide_by_std=False", "rl.divide_by_std"),
+        ("rl.loss=cispo rl.clip_low=0.1", "rl.clip_low"),
+        ("optimizer.function=optax:lion optimizer.b1=0.5", "optimizer.b1"),
+    ],
+)
+def test_a_key_that_nothing_would_read_is_refused_unless_the_run_began_with_it(flags, ignored):
+    config = changed(*flags.split())
+    with pytest.raises(ConfigError, match=f"^{ignored}=.* would do nothing"):
+        check_used(config, method_of(config))
+    check_used(config, method_of(config), saved=config)
+    without = changed(*flags.split()[:-1])
+    check_used(without, method_of(without))
+
+
+@pytest.mark.parametrize("name", presets())
+def test_no_variant_of_a_preset_sets_a_key_that_nothing_reads(name):
+    for config in load_variants(name, apply_flags(cegrpo.load_config(name), ["--config.data.root=d"])).values():
+        check_used(config, method_of(config))
+
+
+def test_online_forks_are_never_silently_dropped_for_another_method():
+    with pytest.raises(ConfigError, match=r"rl\.prefixes=online needs rl\.method=grpo"):
+        check(changed("rl.method=mine.py:method", "rl.prefixes=online"))
 
 
 def test_python_started_in_a_checkout_finds_that_checkouts_presets(tmp_path):

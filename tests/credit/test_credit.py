@@ -3,10 +3,12 @@ import collections
 import numpy as np
 import pytest
 
-from cegrpo.credit import grpo, prefixes, selectors
-from cegrpo.credit.prefixes import Prefix, Response
+from cegrpo.credit import prefixes, selectors
+from cegrpo.credit.advantages import advantages_of, rloo
+from cegrpo.credit.prefixes import Candidate, Prefix
 from cegrpo.credit.selectors import SELECTORS, Selection
-from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.errors import DataError, UserError
+from cegrpo.stages.prompt_mix import mix
 from cegrpo.types import Problem, Span
 
 KINDS = ["auxiliary", "think", "reference", "think", "coordinate"]
@@ -17,17 +19,44 @@ def select(name, scores, kinds=KINDS, explore=0.0, seed=0):
 
 
 def test_advantages_use_the_population_deviation():
-    np.testing.assert_allclose(grpo.advantages([1.3, 0.3, 0.3, 0.3], 1e-6), np.array([3, -1, -1, -1]) / 3**0.5, 1e-5)
+    np.testing.assert_allclose(
+        advantages_of([1.3, 0.3, 0.3, 0.3], tie_tolerance=1e-6), np.array([3, -1, -1, -1]) / 3**0.5, 1e-5
+    )
 
 
 @pytest.mark.parametrize("rewards", [[0.3] * 4, [1.3] * 7, [0.1 + 0.2, 0.3], [0.35, 0.35 + 9e-7]])
 def test_rounding_noise_is_a_tie(rewards):
-    assert not grpo.advantages(rewards, 1e-6).any()
+    assert not advantages_of(rewards, tie_tolerance=1e-6).any()
 
 
 def test_the_tolerance_is_the_floor_on_what_counts():
-    assert grpo.advantages([1.3, 1.3, 1.3, 1.299], 1e-6)[-1] == pytest.approx(-1.728, abs=1e-3)
-    assert not grpo.advantages([1.3, 1.3, 1.3, 1.299], 0.01).any()
+    assert advantages_of([1.3, 1.3, 1.3, 1.299], tie_tolerance=1e-6)[-1] == pytest.approx(-1.728, abs=1e-3)
+    assert not advantages_of([1.3, 1.3, 1.3, 1.299], tie_tolerance=0.01).any()
+
+
+def test_rloo_sets_each_reward_against_the_mean_of_the_others():
+    assert advantages_of([1, 0, 0.5], rloo) == pytest.approx([0.75, -0.75, 0])
+
+
+def test_a_users_advantage_decides_what_a_tie_is_worth():
+    assert advantages_of([0.1 + 0.2, 0.3, 0.3], lambda rewards: rewards) == pytest.approx([0.3] * 3)
+    assert not advantages_of([0.1] * 3, lambda rewards: rewards - rewards.mean()).any()
+
+
+@pytest.mark.parametrize("function", [lambda rewards: rewards[1:], lambda rewards: rewards * np.nan, np.mean])
+def test_an_advantage_that_is_not_a_finite_number_for_each_branch_stops_the_run(function):
+    with pytest.raises(UserError, match=r"rl\.advantage gave"):
+        advantages_of([1, 0], function)
+
+
+def test_a_users_selector_gives_an_index_or_a_list_of_them():
+    def chosen(given):
+        return Selection(selector=lambda *_: given).choose(KINDS, np.zeros(5), None)
+
+    assert [chosen(3), chosen([2, 0]), chosen(np.int64(-1))] == [3, 2, -1]
+    for wrong in (5, [], None, 0.5, "think"):
+        with pytest.raises(UserError, match=r"harvest\.selector gave"):
+            chosen(wrong)
 
 
 def test_entropies_are_standardized_within_their_kind_over_the_batch():
@@ -68,9 +97,9 @@ def test_the_ablations():
 
 def test_a_prefix_is_the_sampled_ids_before_the_event_of_highest_mean_entropy():
     spans = [Span("reference", 1, 2), Span("think", 2, 3), Span("think", 3, 7)]
-    calm = Response("calm", np.arange(8), np.array([0, 0, 1.2, 1, 1, 1, 1, 9]), spans)
-    unsure = Response("unsure", np.arange(10, 18), np.array([0, 0, 1, 4, 4, 4, 4, 0]), spans)
-    cut = prefixes.cut([calm, unsure], "paper", Selection(explore=0), np.random.default_rng(0))
+    calm = Candidate("calm", np.arange(8), np.array([0, 0, 1.2, 1, 1, 1, 1, 9]), spans)
+    unsure = Candidate("unsure", np.arange(10, 18), np.array([0, 0, 1, 4, 4, 4, 4, 0]), spans)
+    cut = prefixes.cut([calm, unsure], Selection(explore=0), np.random.default_rng(0))
     assert cut == [Prefix("calm", "think", (0, 1)), Prefix("unsure", "think", (10, 11, 12))]
 
 
@@ -79,7 +108,7 @@ def test_a_prefix_is_the_sampled_ids_before_the_event_of_highest_mean_entropy():
 )
 def test_mixing(count, share, ordinary, repeats):
     problems = [Problem(str(i), None, "q", "1") for i in range(11450)]
-    starts = prefixes.mix(problems, [Prefix(str(i), "think", (i,)) for i in range(count)], share, max_repeats=4)
+    starts = mix(problems, [Prefix(str(i), "think", (i,)) for i in range(count)], share, max_repeats=4)
     uses = collections.Counter(start.prefix for start in starts)
     assert uses.pop((), 0) == ordinary
     assert set(uses.values()) == repeats
@@ -88,7 +117,7 @@ def test_mixing(count, share, ordinary, repeats):
 
 def test_a_pool_needs_its_problems():
     with pytest.raises(DataError, match="problem gone"):
-        prefixes.mix([], [Prefix("gone", "think", (1,))], 0.5, 4)
+        mix([], [Prefix("gone", "think", (1,))], 0.5, 4)
 
 
 def test_pool_format_1_opens_and_a_later_one_is_refused():

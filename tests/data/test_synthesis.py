@@ -13,9 +13,9 @@ from cegrpo.runtime.errors import DataError
 from cegrpo.synthesis import llm_client, teachers
 from cegrpo.synthesis.llm_client import Endpoint, EndpointError
 from cegrpo.synthesis.synthesize import MAX_REPLY_CHARS, Settings, synthesize
-from cegrpo.tasks.scorer import Scorer
 from cegrpo.tasks.geometry.trace import number_lines
 from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer
 from cegrpo.types import Problem, Skipped
 from examples import ANSWER, TRACE
 from fake_endpoint import error, in_turn, serve, throttled, truncated

@@ -11,9 +11,9 @@ from cegrpo.data.sources import read
 from cegrpo.runtime.errors import DataError
 from cegrpo.synthesis.geometry3k.drawing import polylines
 from cegrpo.synthesis.geometry3k.traces import geometry3k_traces
-from cegrpo.tasks.scorer import Scorer
 from cegrpo.tasks.geometry.trace import parse
 from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer
 from cegrpo.types import Problem
 
 RIGHT_ANGLE = [

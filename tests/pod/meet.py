@@ -36,10 +36,10 @@ def play(args):
             multihost.assert_equal(second, "their configs")
         elif scene == "own folders":
             from cegrpo.runtime.workdir import Workdir
-            from cegrpo.stages import progress
+            from cegrpo.stages import opening
 
-            progress.PROBE_SECONDS = 0
-            progress.Progress(Workdir(f"{folder}/{second}", multihost.is_main()), config).require_shared()
+            opening.PROBE_SECONDS = 0
+            opening.require_shared(Workdir(f"{folder}/{second}", multihost.is_main()))
         multihost.allgather(None, "the next step")
     return None, ""
 

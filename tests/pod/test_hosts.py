@@ -40,9 +40,9 @@ def test_each_host_reads_only_its_share_of_the_same_batch(monkeypatch):
     settings, read = defaults().sft, []
     settings.batch_size = 7
     plan = Batches.of(Rows(range(20)), settings, seed=0)
-    whole = plan.share(3)
+    whole = plan.local_batch(3)
     read.clear()
-    shares = on_each_host(monkeypatch, 3, lambda: plan.share(3))
+    shares = on_each_host(monkeypatch, 3, lambda: plan.local_batch(3))
     assert [len(share) for share in shares] == [3, 2, 2]
     assert shares[0] | shares[1] | shares[2] == whole
     assert len(read) == 7

@@ -29,7 +29,7 @@ def start():
 def initialize():
     xla_bridge.register_backend_factory("tpu", start, priority=300, fail_quietly=True)
 """
-MAIN = "from cegrpo import startup; startup._has_tpu = lambda: True; import cegrpo.__main__"
+MAIN = "from cegrpo.runtime import startup; startup._has_tpu = lambda: True; import cegrpo.__main__"
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_program_that_halts_is_worth_another_try(text, status, saving, tmp_pat
         with Checkpoints(tmp_path / "latest") as checkpoints, checkpoints._explained(1):
             raise jax.errors.JaxRuntimeError(text)
 
-    monkeypatch.setattr("cegrpo.stages.pipeline.Run", work)
+    monkeypatch.setattr("cegrpo.stages.opening.open_run", work)
     assert run(tmp_path) == status
 
 

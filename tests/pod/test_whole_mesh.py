@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-import flaxvlm
 from cegrpo.stages.setup import Setup
 from commands import pod
 from flaxvlm.sharding import mesh_of
@@ -69,7 +68,7 @@ def test_a_run_and_its_export_on_two_hosts_span_all_devices(cli, tmp_path):
                 process.kill()
     for host in range(2):
         run, export = tmp_path / f"run{host}", tmp_path / f"export{host}"
-        names = ("run_tower", "move", "prefill", "decode", "accumulate", "update", "_gathered")
+        names = ("run_tower", "reshard", "prefill", "decode", "accumulate", "update", "_gathered")
         assert {(f"jit_{name}", 4) for name in names} <= lowered(run) | lowered(export)
         assert on_part_of_the_mesh(run) == on_part_of_the_mesh(export) == []
 
@@ -77,7 +76,7 @@ def test_a_run_and_its_export_on_two_hosts_span_all_devices(cli, tmp_path):
 @pytest.mark.slow
 def test_the_checks_of_the_kernels_span_all_devices(tiny_folder, tmp_path):
     config = config_of("smoke", {"model.source": str(tiny_folder), "sampler.tensor": 2})
-    setup = Setup.here(config, flaxvlm.load_processor(tiny_folder))
+    setup = Setup.here(config)
     with writing_programs(tmp_path):
         setup.sequence_error(), setup.paged_error()
     assert ("jit_compare", 4) in lowered(tmp_path) and on_part_of_the_mesh(tmp_path) == []

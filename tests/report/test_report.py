@@ -12,10 +12,9 @@ from cegrpo.evaluation.store import Store
 from cegrpo.report import blocks, charts, figures, fragments, page, results, tables, viewer
 from cegrpo.rollout import dump
 from cegrpo.runtime.workdir import Workdir
-from cegrpo.tasks.sandbox import SandboxError
 from cegrpo.tasks.geometry.reward import GEOMETRY
-from cegrpo.tasks.task import Rules
-from cegrpo.tasks.task import Task
+from cegrpo.tasks.sandbox import SandboxError
+from cegrpo.tasks.task import Rules, Task
 from examples import TRACE
 from written import GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces
 

@@ -16,14 +16,14 @@ import plain
 from cegrpo.evaluation.evaluate import evaluate, summarize
 from cegrpo.rollout import encoder as prompter_module
 from cegrpo.rollout.encoder import PromptEncoder
-from cegrpo.rollout.rollout import Explorer, Rollouts, numbered
+from cegrpo.rollout.metrics import reward_metrics
+from cegrpo.rollout.rollout import Environment, Rollout, numbered, sample_all
 from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.logits import SamplingParams
 from cegrpo.stages import sft
-from cegrpo.tasks import custom
-from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.rewards import load_reward
 from cegrpo.tasks.sandbox import Sandbox
-from cegrpo.tasks.spans import event_spans
+from cegrpo.tasks.scorer import Scorer
 from cegrpo.training.packing import BatchShape, pack
 from cegrpo.types import Completion, Problem, Prompt, Skipped
 
@@ -43,70 +43,74 @@ def prompter(world, processor=None, **limits):
 
 
 @pytest.fixture(scope="module")
-def rollouts(world):
+def env(world):
+    sizes = SamplerConfig(120, 40, slots=4, pages=64, chunk=3, prefill_tokens=128)
     with Sandbox(workers=1, require_isolation=False) as sandbox:
-        yield Rollouts(
-            prompter(world), Scorer(sandbox), SamplerConfig(120, 40, slots=4, chunk=3, prefill_tokens=128), jnp.float32
-        )
+        yield Environment(prompter(world), Scorer(sandbox), sizes, jnp.float32)
 
 
-def rewards_when_forked(rollouts, trace, answer):
-    """The reward of a trace with no prefix, and then with a prefix up to each of its events."""
-    ids, problem = rollouts.tokenizer.encode_response(trace), dataclasses.replace(PROBLEM, answer=answer)
-    cuts = [0, *(span.start for span in event_spans(rollouts.tokenizer.pieces(ids)))]
+def groups_when_forked(env, trace, answer):
+    """Of a trace with no prefix, and then with a prefix up to each of its events."""
+    ids, problem = env.tokenizer.encode_response(trace), dataclasses.replace(PROBLEM, answer=answer)
+    cuts = [0, *(span.start for span in env.events(ids))]
 
-    def go_on_as_the_trace_does(requests, decoding, progress, on_end):
-        completions = [Completion(r.trunk, ids[r.seed[0] :], None, None, False) for r in requests]
+    def go_on_as_the_trace_does(requests, params, progress, on_end):
+        completions = [Completion(r.trunk, ids[-r.max_new_tokens :], None, np.zeros(1), False) for r in requests]
         for request, completion in zip(requests, completions, strict=True):
             on_end(request, 0, completion)
         return [[completion] for completion in completions]
 
     with mock.patch("cegrpo.rollout.rollout.Sampler") as sampler:
-        sampler.return_value.part_size = 16
+        sampler.return_value.part_size = 4
         sampler.return_value.sample = go_on_as_the_trace_does
-        starts = numbered({at: Prompt(problem, tuple(ids[:at])) for at in cuts})
-        groups = Explorer(rollouts, None, SamplingParams(len(ids)))(starts, 1)
+        groups = Rollout(env, None, SamplingParams(len(ids)))(
+            numbered({at: Prompt(problem, tuple(ids[:at])) for at in cuts}), 1
+        )
     assert all(group.responses == [trace] for group in groups)
-    return [group.rewards[0] for group in groups]
+    return groups
 
 
-def test_a_trace_forked_at_any_event_earns_its_whole_reward(rollouts):
-    assert rewards_when_forked(rollouts, examples.TRACE, examples.ANSWER) == [1.3] * 6
+def rewards_when_forked(env, trace, answer):
+    return [group.rewards[0] for group in groups_when_forked(env, trace, answer)]
+
+
+def test_a_trace_forked_at_any_event_earns_its_whole_reward(env):
+    assert rewards_when_forked(env, examples.TRACE, examples.ANSWER) == [1.3] * 6
 
 
 @pytest.mark.parametrize("between", ["\n", ""])
-def test_so_does_the_methods_example_under_qwens_tokenizer(world, rollouts, shared_data, between):
+def test_so_does_the_methods_example_under_qwens_tokenizer(world, env, shared_data, between):
     """Without the newlines, a token holds the end of one event and the start of the next."""
     example = re.search(r"<perception>.*?</answer>", (shared_data.parent / "method.md").read_text("utf-8"), re.S)[0]
     example = re.sub(r"(?<=>)\n(?=<think|<action)", between, example)
-    qwen = dataclasses.replace(rollouts, prompter=prompter(world, flaxvlm.load_processor(shared_data / "qwen3vl/2B")))
+    qwen = dataclasses.replace(env, encoder=prompter(world, flaxvlm.load_processor(shared_data / "qwen3vl/2B")))
     assert rewards_when_forked(qwen, example, r"3\sqrt{17}") == [1.3] * 5
 
 
-def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world, rollouts):
-    explore = Explorer(rollouts, world.policy, SamplingParams(40))
-    (whole,) = explore([Prompt(PROBLEM)], 1)[0].completions
-    (rest,) = explore([Prompt(PROBLEM, tuple(whole.ids[:12]))], 1)[0].completions
+def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world, env):
+    rollout = Rollout(env, world.policy, SamplingParams(40))
+    (whole,) = rollout([Prompt(PROBLEM)], 1)[0].completions
+    (rest,) = rollout([Prompt(PROBLEM, tuple(whole.ids[:12]))], 1)[0].completions
     assert rest.trunk.ids.tolist() == [*whole.trunk.ids, *whole.ids[:12]]
     assert rest.ids.tolist() == whole.ids[12:].tolist()
     assert rest.truncated
 
 
-def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, rollouts):
-    first, second = Explorer(rollouts, world.policy, SamplingParams(40, 0.7), seed=(0, 1))(TWICE, 2)
+def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, env):
+    first, second = Rollout(env, world.policy, SamplingParams(40, 0.7), seed=(0, 1))(TWICE, 2)
     assert len({tuple(completion.ids) for completion in first.completions + second.completions}) == 4
 
 
-def test_online_forks_need_no_prefill_and_give_the_tokens_of_a_cold_cache(world, rollouts):
+def test_online_forks_need_no_prefill_and_give_the_tokens_of_a_cold_cache(world, env):
     def forked(keep):
-        explore = Explorer(rollouts, world.policy, SamplingParams(40, 0.7), seed=(0, 1))
-        groups = explore(TWICE, 2, keep)
+        rollout = Rollout(env, world.policy, SamplingParams(40, 0.7), seed=(0, 1))
+        groups = rollout(TWICE, 2, keep)
         starts = [g.fork(b, len(g.completions[b].ids) * (b + 1) // 3) for g in groups for b in range(2)]
         starts = starts if keep else [dataclasses.replace(start, parent=None) for start in starts]
-        before = explore._sampler.scheduler.prefilled_tokens
-        forks = explore(starts, 2)
-        assert (explore._sampler.scheduler.prefilled_tokens == before) == keep
-        assert [group.responses for group in explore(starts, 2)] != [group.responses for group in forks]
+        before = rollout.sampler.scheduler.prefilled_tokens
+        forks = rollout(starts, 2)
+        assert (rollout.sampler.scheduler.prefilled_tokens == before) == keep
+        assert [group.responses for group in rollout(starts, 2)] != [group.responses for group in forks]
         return [completion for group in forks for completion in group.completions]
 
     for live, cold in zip(forked(keep=True), forked(keep=False), strict=True):
@@ -124,17 +128,17 @@ def test_a_prompt_read_ahead_is_the_same_and_so_is_the_reason_to_skip_one(world)
     assert (early.ids.tolist(), early_skipped) == (trunk.ids.tolist(), skipped)
 
 
-def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, rollouts):
+def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, env):
     settings = (SamplingParams(40, 0.7), (0, 1))
-    surveyed = rollouts.survey(world.policy, TWICE, 2, *settings)
-    scored = Explorer(rollouts, world.policy, *settings)(TWICE, 2)
+    surveyed = sample_all(env, world.policy, TWICE, 2, *settings)
+    scored = Rollout(env, world.policy, *settings)(TWICE, 2)
     assert [group.responses for group in surveyed] == [group.responses for group in scored]
     assert surveyed[0].completions[0].trunk.features.nbytes == 0 < scored[0].completions[0].trunk.features.nbytes
 
 
-def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, rollouts):
+def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, env):
     problems = [PROBLEM, dataclasses.replace(PROBLEM, trace="ab"), dataclasses.replace(PROBLEM, trace="x" * 1024)]
-    trees, _ = sft.trees(rollouts.prompter, problems, max_length=1024)
+    trees = sft.weigh(sft.examples_of(env.encoder, problems, max_length=1024), count=2)
     assert [tree.branches[0].weight * len(tree.branches[0].ids) for tree in trees] == pytest.approx([0.5, 0.5])
     (batch,) = pack(trees[:1], [BatchShape(1, 1024, 16)])
     targets = batch.targets[batch.weights != 0]
@@ -142,15 +146,15 @@ def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, rollouts):
     assert targets[-1] == world.tokenizer.stop_ids[0]
 
 
-def test_a_prompt_over_the_limit_is_never_cut_and_still_counts_in_evaluation(world, rollouts):
-    (trunk,) = rollouts.prompter.encode([PROBLEM])
+def test_a_prompt_over_the_limit_is_never_cut_and_still_counts_in_evaluation(world, env):
+    (trunk,) = env.encoder.encode([PROBLEM])
     limited = prompter(world, max_tokens=len(trunk))
     longer = dataclasses.replace(PROBLEM, id="longer", question=PROBLEM.question + "!")
     fits, over = limited.encode([PROBLEM, longer])
     assert len(fits) == len(trunk)
     assert isinstance(over, Skipped)
     assert "prompt.max_tokens" in over.reason
-    result = summarize(evaluate(dataclasses.replace(rollouts, prompter=limited), world.policy, [PROBLEM, longer], 40))
+    result = summarize(evaluate(dataclasses.replace(env, encoder=limited), world.policy, [PROBLEM, longer], 40))
     assert (result["problems"], result["unusable"], result["truncated"]) == (2, 1, 0.5)
 
 
@@ -164,13 +168,17 @@ def test_remembered_trunks_equal_fresh_ones_and_stay_within_their_budget(world, 
     assert len(remembering._cache) == 2
 
 
-def test_a_users_reward_gets_the_whole_response_the_problem_and_the_score(rollouts, tmp_path):
+def test_a_users_reward_gets_the_whole_response_the_problem_and_the_score(env, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(
-        "def good(response, problem, score): return score.total * problem.metadata['bonus'] + response.count('PLAN')\n"
+        "def good(response, problem, score): return {'total': score.total * problem.metadata['bonus'] + response.count('PLAN'), 'plans': 1}\n"
         "def bad(response, problem, score): return float('nan')\n"
     )
-    good, bad = (dataclasses.replace(rollouts, reward=custom.load(f"{file}:{name}")) for name in ("good", "bad"))
+    good, bad = (
+        dataclasses.replace(env, scorer=dataclasses.replace(env.scorer, reward_function=load_reward(f"{file}:{name}")))
+        for name in ("good", "bad")
+    )
     assert rewards_when_forked(good, examples.TRACE, examples.ANSWER) == [3.6] * 6
+    assert reward_metrics(groups_when_forked(good, examples.TRACE, examples.ANSWER))["reward/plans"] == 1
     with pytest.raises(ValueError, match="gave nan for problem p"):
         rewards_when_forked(bad, examples.TRACE, examples.ANSWER)

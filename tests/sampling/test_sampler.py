@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import plain
+from cegrpo.runtime.errors import UserError
 from cegrpo.sampling import programs
 from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.drafts import NgramTable
@@ -179,7 +180,7 @@ def test_bfloat16_stays_near_float32(world):
 
 def test_diverged_weights_stop_the_run(world):
     broken = jax.tree.map(lambda array: array * np.nan, world.policy)
-    with pytest.raises(FloatingPointError, match="not finite"):
+    with pytest.raises(UserError, match="not finite"):
         sampler(world, broken).sample(ragged(world), WARM)
 
 

@@ -6,8 +6,6 @@ import jax.numpy as jnp
 import pytest
 
 import cegrpo
-import flaxvlm
-from cegrpo.playground import BASE_MODEL
 from cegrpo.sampling import read_pallas
 from cegrpo.stages import kernel_checks
 from cegrpo.stages.setup import Setup
@@ -18,7 +16,7 @@ from flaxvlm.attention import xla
 def setup_with(**changes):
     config = cegrpo.load_config("smoke")
     config.update_from_flattened_dict(changes)
-    return Setup.here(config, flaxvlm.load_processor(BASE_MODEL))
+    return Setup.here(config)
 
 
 def as_on_a_tpu():
@@ -27,7 +25,7 @@ def as_on_a_tpu():
 
 
 def test_a_sound_kernel_stays(caplog):
-    assert as_on_a_tpu().with_checked_kernels().capacity.kernel == "pallas"
+    assert as_on_a_tpu().with_checked_kernels().sampler_config.kernel == "pallas"
     assert not caplog.records
 
 
@@ -54,7 +52,7 @@ def give_nan(*arguments, read=read_pallas.read):
 )
 def test_under_auto_a_faulty_kernel_is_replaced_with_a_warning(monkeypatch, caplog, name, fault, said):
     monkeypatch.setattr(read_pallas, name, fault)
-    assert as_on_a_tpu().with_checked_kernels().capacity.kernel == "xla"
+    assert as_on_a_tpu().with_checked_kernels().sampler_config.kernel == "xla"
     assert said in caplog.text and "sampler.kernel=xla" in caplog.text
 
 

@@ -10,8 +10,9 @@ from cegrpo.config.keys import defaults
 from cegrpo.runtime import multihost
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.stages.loop import Batches, Loop
-from cegrpo.training.checkpoints import Checkpoints, _by_name
-from cegrpo.training.step import TrainState
+from cegrpo.training.checkpoints import Checkpoints
+from cegrpo.training.optimizer import TrainState
+from commands import saved_arrays
 from flaxvlm.params import shardings
 from flaxvlm.sharding import make_mesh
 
@@ -52,7 +53,7 @@ def best(folder):
 def test_each_epoch_has_every_row_in_a_new_order():
     schedule = plan(epochs=2)
     first, second = (
-        [row for step in steps for row in schedule.share(step).values()] for steps in ((1, 2, 3), (4, 5, 6))
+        [row for step in steps for row in schedule.local_batch(step).values()] for steps in ((1, 2, 3), (4, 5, 6))
     )
     assert schedule.steps == 6
     assert sorted(first) == sorted(second) == list(range(9))
@@ -127,7 +128,7 @@ def test_only_the_chosen_steps_are_profiled(tmp_path):
 
 
 def test_spare_rows_differ_by_step_and_turn_and_repeat_on_resuming():
-    draws = [list(plan().spares(*when, 6).values()) for when in [(1, 1), (1, 2), (2, 1), (1, 1)]]
+    draws = [list(plan().extra(*when, 6).values()) for when in [(1, 1), (1, 2), (2, 1), (1, 1)]]
     assert len({*map(tuple, draws)}) == 3
     assert draws[0] == draws[3]
     assert len(set(draws[0])) == 6
@@ -152,12 +153,16 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_checkpoint_format_1_keeps_its_names_and_restores_onto_another_mesh(world, tmp_path):
-    state = TrainState(world.policy, optax.ScaleByAdamState(jnp.int32(3), world.policy, world.policy))
-    with Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, state)
-        sharded = jax.device_put(world.policy, shardings(world.policy, make_mesh(1, 2, 2)))
-        restored = checkpoints.restore(state._replace(policy=sharded))
-    jax.tree.map(np.testing.assert_array_equal, restored, state)
+    def state_of(policy):
+        policy = jax.tree.map(jnp.copy, policy)
+        return TrainState(policy, optax.ScaleByAdamState(jnp.int32(3), *jax.tree.map(jnp.copy, (policy, policy))))
+
+    with Loop(Workdir(tmp_path), "sft", plan(steps=1), None) as loop:
+        loop.record(1, state_of(world.policy), {})
+    with Loop(Workdir(tmp_path), "sft", plan(steps=1), None) as loop:
+        zeros = jax.tree.map(jnp.zeros_like, world.policy)
+        restored = loop.resume(state_of(jax.device_put(zeros, shardings(zeros, make_mesh(1, 2, 2)))))
+    jax.tree.map(np.testing.assert_array_equal, restored, state_of(world.policy))
     assert not restored.policy.decoder.embed_tokens.weight[...].is_fully_replicated
-    names = _by_name(state)
-    assert {"adam-count", "adam-mu-connector-merger-norm-bias", "policy-decoder-layers-mlp-up_proj-weight"} < set(names)
+    names = set(saved_arrays(tmp_path, "sft"))
+    assert {"adam-count", "adam-mu-connector-merger-norm-bias", "policy-decoder-layers-mlp-up_proj-weight"} < names

@@ -3,13 +3,13 @@ import json
 import pytest
 
 import examples
+from cegrpo import Task
 from cegrpo.config.keys import defaults
 from cegrpo.runtime.errors import DataError
 from cegrpo.stages import splits
-from cegrpo.tasks import task
-from cegrpo.tasks.weights import RewardWeights
-from cegrpo.tasks.scorer import Scorer
 from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer, open_scorer
+from cegrpo.tasks.weights import RewardWeights
 from cegrpo.types import Skipped
 
 
@@ -71,8 +71,8 @@ def test_a_resumed_run_keeps_the_filters_earlier_verdicts(tmp_path):
 def test_the_trace_filter_follows_the_task(tmp_path):
     trace = "<step>a</step><answer>{}</answer>".format
     rows = [{"id": "good", "trace": trace("5!")}, {"id": "wrong", "trace": trace(5)}, {"id": "geometry"}]
-    task = task.Task(instruction="", tags=["step"], grade=lambda answer, problem: answer == f"{problem.answer}!")
-    with task.Rules(task).scorer(RewardWeights(), {}) as scorer:
+    task = Task(instruction="", tags=["step"], grade=lambda answer, problem: answer == f"{problem.answer}!")
+    with open_scorer(task, RewardWeights(), {}) as scorer:
         split = splits.load(data(tmp_path, rows), "sft", scorer)
     assert [(problem.id, problem.image) for problem in split.problems] == [("good", None)]
     assert {row.id: row.reason.split()[0] for row in split.skipped} == {"wrong": "answer:", "geometry": "structure:"}

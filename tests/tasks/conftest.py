@@ -1,7 +1,7 @@
 import pytest
 
-from cegrpo.tasks.scorer import Scorer
 from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer
 
 
 @pytest.fixture(scope="session")

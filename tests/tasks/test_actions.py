@@ -4,8 +4,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 from cegrpo.tasks.geometry.actions import action_faults, program_of
-from cegrpo.tasks.geometry.trace import parse
-from cegrpo.tasks.geometry.trace import render
+from cegrpo.tasks.geometry.trace import parse, render
 from cegrpo.tasks.sandbox.program import Step
 
 PERCEPTION = [

@@ -6,14 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cegrpo
-from cegrpo.tasks.geometry.actions import program_of
 from cegrpo.tasks.geometry.prompt import INSTRUCTION
-from cegrpo.tasks.weights import RewardWeights
-from cegrpo.tasks.scorer import Scorer
-from cegrpo.tasks.geometry.trace import parse
-from cegrpo.tasks.geometry.trace import render
+from cegrpo.tasks.geometry.reward import GEOMETRY
+from cegrpo.tasks.geometry.trace import parse, render
 from cegrpo.tasks.sandbox import Sandbox, SandboxError
-from cegrpo.tasks.spans import event_spans
+from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.weights import RewardWeights
 from cegrpo.types import Score
 from examples import ANSWER, TRACE
 
@@ -26,8 +24,12 @@ def variant(perception=EXAMPLE.perception, plan=EXAMPLE.plan, events=EVENTS, ans
     return render(perception, plan, events, answer)
 
 
+def posed(answer, choices=None, trace=None):
+    return cegrpo.Problem("p", None, "?", answer, choices, trace)
+
+
 def score(scorer, response):
-    return scorer.score_all([(response, ANSWER, None)])[0]
+    return scorer.score_all([(response, posed(ANSWER))])[0]
 
 
 def test_the_public_score_gives_the_example_full_marks(isolated):
@@ -53,16 +55,16 @@ def test_the_specifications_example_scores_full_marks(scorer, shared_data):
     response = re.search(r"```\n(<perception>.*?)\n```", (shared_data.parent / "method.md").read_text(), re.DOTALL)[1]
     trace = parse(response)
     assert render(trace.perception, trace.plan, [(e.kind, e.body) for e in trace.events], trace.answer) == response
-    assert scorer.score_all([(response, "12.37", None)]) == [FULL]
+    assert scorer.score_all([(response, posed("12.37"))]) == [FULL]
 
 
 def test_the_instructions_example_scores_full_marks(scorer):
-    assert scorer.score_all([(INSTRUCTION[INSTRUCTION.rindex("<perception>") :], "5", None)]) == [FULL]
+    assert scorer.score_all([(INSTRUCTION[INSTRUCTION.rindex("<perception>") :], posed("5"))]) == [FULL]
 
 
 def test_a_continuation_is_scored_only_with_its_prefix(scorer):
     pieces = [TRACE.encode()[i : i + 3] for i in range(0, len(TRACE.encode()), 3)]
-    for span in event_spans(pieces):
+    for span in GEOMETRY.spans(pieces):
         prefix, continuation = pieces[: span.start], pieces[span.start :]
         assert score(scorer, b"".join([*prefix, *continuation, b""]).decode()) == FULL
         assert score(scorer, b"".join(continuation).decode()).total == -1
@@ -76,7 +78,7 @@ def test_a_batch_keeps_its_order_and_each_term(scorer):
         variant(perception=["1 / 0"]),
         TRACE,
     ]
-    assert scorer.score_all([(response, ANSWER, None) for response in responses]) == [
+    assert scorer.score_all([(response, posed(ANSWER)) for response in responses]) == [
         Score(-1, valid=False, correct=False, error="there must be exactly one <answer>"),
         Score(0.3, True, False, 1.0),
         Score(pytest.approx(1.225), True, True, 0.75),
@@ -157,18 +159,9 @@ def test_weights_set_each_term_and_the_clip(sandbox):
     assert score(Scorer(sandbox, RewardWeights(answer_tolerance=0.05)), variant(answer="5.1")).correct
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"leak": -1}, {"floor": 2}, {"action": float("nan")}, {"repetition_ngram": 0}, {"repetition_threshold": 1}],
-)
-def test_impossible_weights_are_refused(change):
-    with pytest.raises(ValueError, match=next(iter(change))):
-        RewardWeights(**change)
-
-
 def test_the_trace_filter_says_why_it_rejects(scorer):
     responses = [TRACE[1:], variant(answer="7"), TRACE, variant(perception=["x"]), TRACE.replace("set_frame", "#")]
-    reasons = scorer.rejections([(response, ANSWER, None) for response in responses])
+    reasons = scorer.trace_faults([posed(ANSWER, trace=response) for response in responses])
     assert reasons == [
         "structure: tags must be balanced: </perception> closes nothing",
         "answer: it differs from the reference",
@@ -176,7 +169,7 @@ def test_the_trace_filter_says_why_it_rejects(scorer):
         "perception: NameError: name 'x' is not defined",
         "coordinate: NoEffect: it does not call set_frame",
     ]
-    assert scorer.rejections([(variant(answer="B"), "B", ["4", "5"])]) == [None]
+    assert scorer.trace_faults([posed("B", ("4", "5"), variant(answer="B"))]) == [None]
 
 
 def test_scores_started_in_any_order_from_threads_equal_the_plain_ones(sandbox, scorer):
@@ -184,9 +177,7 @@ def test_scores_started_in_any_order_from_threads_equal_the_plain_ones(sandbox, 
     start = [("auxiliary", "Z = [1]")]
     endings = ["Z.clear(); z = 1", "z = Z[0]", "z = Z[1]", "plt.text(0, 0, r'$\\nope$')", "import os; os._exit(0)"]
     responses = [variant(events=[*start, ("auxiliary", code)]) for code in endings]
-    plain = [
-        scorer._score((text, ANSWER, None), parse(text), sandbox._run(program_of(parse(text)))) for text in responses
-    ]
+    plain = [GEOMETRY.score(text, True, sandbox._run(GEOMETRY.program(text)), RewardWeights()) for text in responses]
     assert [score.action_rate for score in plain] == [1, 1, 0.5, 0.5, 0.5]
     problem = cegrpo.Problem("p", None, "?", ANSWER)
     for order in ([0, 1, 2, 3, 4, 1, 0], [4, 4, 3, 2, 1, 0]):

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cegrpo.tasks.tags import ProtocolError
+from cegrpo.tasks.geometry.reward import GEOMETRY
 from cegrpo.tasks.geometry.trace import parse
 from cegrpo.tasks.spans import event_spans
+from cegrpo.tasks.tags import ProtocolError
 from cegrpo.types import Span
 from examples import TRACE
 
@@ -20,7 +21,11 @@ def test_a_tag_that_begins_inside_a_token_is_cut_before_that_token():
         *(b"<perception>1: x</perception>PLAN: \xe2", b"\x88\x9a", b".<", b"action type='auxiliary'>a</action"),
         *(b"><", b"action type='reference'>b</action>", b"", b"<think>c</think>", b"<answer>1</answer>", b""),
     ]
-    assert event_spans(pieces) == [Span("auxiliary", 2, 5), Span("reference", 4, 6), Span("think", 7, 8)]
+    assert event_spans(pieces, GEOMETRY.parse_events) == [
+        Span("auxiliary", 2, 5),
+        Span("reference", 4, 6),
+        Span("think", 7, 8),
+    ]
     assert parse(decode(pieces)).plan == "√."
 
 
@@ -39,9 +44,9 @@ def test_spans_are_the_tokens_that_hold_each_event(rng, junk):
         start = data.index(b"<" + name, end)
         end = data.index(b"</" + name + b">", start) + len(name) + 3
         expected.append(Span(event.kind, owners[start], owners[end - 1] + 1))
-    assert event_spans(pieces) == expected
+    assert event_spans(pieces, GEOMETRY.parse_events) == expected
 
 
 def test_invalid_structure_has_no_spans():
     with pytest.raises(ProtocolError, match="never closed"):
-        event_spans([TRACE.encode()[:-3]])
+        event_spans([TRACE.encode()[:-3]], GEOMETRY.parse_events)

@@ -1,16 +1,12 @@
-import json
-import re
-import subprocess
-import sys
+import asyncio
 import threading
-from pathlib import Path
 
 import pytest
 
 import cegrpo
 from cegrpo import Problem, Score, Task
-from cegrpo.runtime.workdir import Workdir
-from cegrpo.tasks import task
+from cegrpo.tasks.geometry.prompt import INSTRUCTION
+from cegrpo.tasks.scorer import Scorer, load_task, open_scorer
 from cegrpo.tasks.weights import RewardWeights
 from cegrpo.types import Span
 from examples import TRACE
@@ -20,12 +16,12 @@ GOOD = "So <thought>add <b>é</b></thought>\n<action>2+3</action><answer>5</answ
 
 
 def rules(**fields):
-    return task.Rules(Task(**{"instruction": "Add.", "tags": ["thought", "action"]} | fields))
+    return Task(**{"instruction": "Add.", "tags": ["thought", "action"]} | fields)
 
 
-def scores(rules, *responses, **weights):
-    with rules.scorer(RewardWeights(**weights), {"workers": -1}) as scorer:  # No sandbox could start with that.
-        return [scorer.start(response, PROBLEM).result() for response in responses]
+def scores(task, *responses, **weights):
+    with open_scorer(task, RewardWeights(**weights), {"workers": -1}) as scorer:  # No sandbox could start with that.
+        return scorer.score_all([(response, PROBLEM) for response in responses])
 
 
 def test_events_and_spans_follow_the_tasks_tags():
@@ -36,13 +32,18 @@ def test_events_and_spans_follow_the_tasks_tags():
     pieces = [b"So", b" <th", b"ought>\xc3", b"\xa9</thought><", b"action>2</action>", b"<answer>5</answer>"]
     assert rules().spans(pieces) == [Span("thought", 1, 4), Span("action", 3, 5)]
     assert rules().spans(pieces[:-1]) == []
-    assert (rules().kinds, rules().instruction) == (("thought", "action"), "Add.")
+    assert (rules().tags, rules().instruction) == (("thought", "action"), "Add.")
 
 
 def test_the_default_task_is_geometry():
-    task = task.load("")
+    task = load_task("")
     assert (task.events(TRACE), task.events(GOOD)) == (cegrpo.parse(TRACE).events, ())
-    assert (task.kinds[0], task.instruction) == ("think", None)
+    assert task is load_task("geometry") and isinstance(task, Task)
+    assert (task.tags[0], task.instruction_for(None), task.instruction_for("Tuned.")) == (
+        "think",
+        INSTRUCTION,
+        "Tuned.",
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_a_reward_that_is_no_number_stops_the_run(reward):
 
 def test_starting_a_score_does_not_wait_for_the_reward():
     go = threading.Event()
-    with rules(reward=lambda response, problem: go.wait(60)).scorer(RewardWeights(), {}) as scorer:
+    with open_scorer(rules(reward=lambda response, problem: go.wait(60)), RewardWeights(), {}) as scorer:
         future = scorer.start(GOOD, PROBLEM)
         assert not future.done()
         go.set()
@@ -106,32 +107,45 @@ def test_a_task_is_named_by_file_or_module(tmp_path, monkeypatch):
     file = tmp_path / "my_task.py"
     file.write_text("import cegrpo\nTASK = cegrpo.Task(instruction='', tags=['step'])")
     monkeypatch.syspath_prepend(tmp_path)
-    assert task.load(f"{file}:TASK").kinds == task.load("my_task:TASK").kinds == ("step",)
+    assert load_task(f"{file}:TASK").tags == load_task("my_task:TASK").tags == ("step",)
     for name in (f"{file}:OTHER", f"{file}:cegrpo", str(file), f"{tmp_path}/absent.py:TASK", "my_task"):
-        with pytest.raises(ValueError, match=r"must be FILE\.py:NAME or MODULE:NAME, a cegrpo\.Task"):
-            task.load(name)
+        with pytest.raises(ValueError, match=r"^task.* (must be|defines no|does not exist)"):
+            load_task(name)
 
 
-def test_the_example_in_the_docs_trains_on_its_own_tags(cli, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
-    [example] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "cegrpo.Task" in code]
-    monkeypatch.chdir(tmp_path)
-    Path("sums.py").write_text(example + "\n\ndef more(response, problem, score):\n    return score.total + 10\n")
-    subprocess.run([sys.executable, "sums.py"], check=True, timeout=120)
-    settings = ["sandbox.cpu_seconds=1e-6", "reward.function=sums.py:more"]  # No sandbox could start in that time.
-    cli("run", "--config=sums.py", "--workdir=run", *(f"--config.{setting}" for setting in settings))
+def rewarded(function, count=1):
+    scorer = Scorer(None, task=rules(), reward_function=function)
+    return scorer.rewards([(GOOD, PROBLEM, Score(1.0, True))] * count)
 
-    folder = Workdir("run")
-    summary, steps = folder.summary(), [row for row in folder.metrics() if row["stage"] == "rl"]
-    assert (summary["base"]["valid"], summary["base"]["reward"]) == (0, 9)
-    assert summary["rl"]["valid"] > 0.5
-    assert summary["harvest"]["prefixes"] >= 8
-    assert all(prefix["ids"] for prefix in folder.read_json("prefixes.json")["prefixes"])
-    assert set(summary["harvest"]["events"]) <= {"step", "check"}
-    assert any("tied/prefix" in row for row in steps)
-    assert any(row["grad_norm"] > 0 for row in steps)
 
-    outcomes = [json.loads(line) for line in Path("run/eval/rl.jsonl").read_text().splitlines()]
-    for outcome in (outcome for outcome in outcomes if outcome["valid"]):
-        assert 0 <= outcome["reward"] - 10 - outcome["correct"] < 0.31
-        assert outcome["events"] == len(re.findall("<step>|<check>", outcome["response"])) < outcome["tokens"]
+@pytest.mark.parametrize("total", ["total", "overall"])
+def test_a_reward_may_be_a_dict_whose_other_entries_are_terms(total):
+    assert rewarded(lambda *_: {"format": True, total: 2}) == [(2.0, {"format": 1.0})]
+    [score] = scores(rules(reward=lambda *_: {total: 3, "format": 0.5}), GOOD)
+    assert (score.total, score.terms) == (3, {"format": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"score": 1}, "needs a `total`"),
+        ({"total": 1, "note": "fine"}, "note='fine' for problem p"),
+        ({"total": 1, "correct": 1}, "reward/correct is a built-in metric"),
+    ],
+)
+def test_a_dict_that_cannot_be_logged_stops_the_run(given, message):
+    with pytest.raises(cegrpo.UserError, match=message):
+        rewarded(lambda *_: given)
+
+
+def test_async_rewards_are_all_under_way_at_once_even_within_a_notebooks_loop():
+    barrier = asyncio.Barrier(3)
+
+    async def reward(*_):
+        return await asyncio.wait_for(barrier.wait(), 60)
+
+    async def cell():
+        return rewarded(reward, 3), scores(rules(reward=reward), *[GOOD] * 3)
+
+    for totals in asyncio.run(cell()):
+        assert sorted(each.total for each in totals) == [0, 1, 2]

@@ -4,12 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cegrpo.tasks.tags import ProtocolError
-from cegrpo.tasks.tags import final_answer
-from cegrpo.tasks.geometry.trace import number_lines
-from cegrpo.tasks.geometry.trace import parse
-from cegrpo.tasks.geometry.trace import render
-from cegrpo.tasks.geometry.trace import untagged_text
+from cegrpo.tasks.geometry.trace import number_lines, parse, render, untagged_text
+from cegrpo.tasks.tags import ProtocolError, final_answer
 from examples import TRACE
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -14,21 +14,22 @@ from jax.experimental import topologies
 from PIL import Image
 
 import cegrpo
-import flaxvlm
 from cegrpo.cli import planning
 from cegrpo.cli.main import main
-from cegrpo.rollout.rollout import Rollouts
+from cegrpo.rollout.rollout import Environment, Rollout, numbered
 from cegrpo.sampling import programs as sampling
 from cegrpo.sampling import reshard
 from cegrpo.sampling.memory import bytes_per_chip
-from cegrpo.stages import rl
+from cegrpo.stages.settings import rl_params
 from cegrpo.stages.setup import Setup
+from cegrpo.stages.update import train_step
 from cegrpo.tools.fit import assess, slices
 from cegrpo.tools.fit.advice import advice
 from cegrpo.tools.fit.programs import SAMPLING, TRAINING, largest, programs
 from cegrpo.training import step
 from cegrpo.training.chips import GIB
-from cegrpo.types import Branch, Problem, Prompt, Tree
+from cegrpo.training.losses import LossConfig
+from cegrpo.types import Branch, Group, Problem, Prompt, Tree
 from flaxvlm import vision
 from flaxvlm.hf import abstract_model, published_model
 from stand_ins import config_of, setup_of, target_of
@@ -219,12 +220,12 @@ def test_thirty_varied_batches_compile_only_the_listed_programs_and_each_once(ti
     config.response.max_tokens, config.rl.group_size = 64, 2
     config.train.update(row_lengths=(128, 192), tokens_per_device=128)
     config.sampler.update(slots=4, chunk=16, prefill_tokens=128)
-    processor = flaxvlm.load_processor(tiny_folder, 32)
-    setup = Setup.here(config, processor)
+    setup = Setup.here(config)
+    processor = setup.processor
     listed = {program.lower().as_text() for program in programs(setup, len(processor.tokenizer.stop_ids))}
 
     used, compiled = {}, collections.Counter()
-    spied = [(vision, "run_tower"), (reshard, "move"), (sampling, "prefill"), (sampling, "decode")]
+    spied = [(vision, "run_tower"), (reshard, "reshard"), (sampling, "prefill"), (sampling, "decode")]
     for module, name in [*spied, (step, "accumulate"), (step, "update")]:
 
         def spy(*arguments, function=getattr(module, name), name=name):  # noqa: B008
@@ -237,16 +238,17 @@ def test_thirty_varied_batches_compile_only_the_listed_programs_and_each_once(ti
         compiled[fun_name] += event.endswith("backend_compile_duration")
 
     rng, trainer = np.random.default_rng(0), setup.trainer(processor.tokenizer.allowed)
-    rollouts = Rollouts(setup.prompter(processor), None, setup.sampler_config, setup.dtype)
+    env = Environment(setup.encoder(), None, setup.sampler_config, setup.dtype)
     state = trainer.start(setup.load_policy())
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
         for number in range(30):
-            starts = dict(enumerate(varied_start(rng) for _ in range(rng.integers(1, 6))))
-            (sampled,) = rollouts.sample_in_parts(state.policy, starts, 2, rl.decoding(config), (number,))
-            trees = [Tree(g[0].trunk, tuple(Branch(c.ids, 1.0, c.logprobs) for c in g)) for _, g in sampled.values()]
-            objective = step.LossConfig(0.7, (0.2, 0.28)) if number % 2 else step.LossConfig()
-            state, _ = trainer.step(state, trees, objective, 1e-5 * number, updates=1 + number % 3 // 2)
+            prompts = numbered(dict(enumerate(varied_start(rng) for _ in range(rng.integers(1, 6)))))
+            sampled = Rollout(env, state.policy, rl_params(config), (number,)).local_groups(prompts, 2, score=False)
+            groups = [group.completions for _, group in sampled if isinstance(group, Group)]
+            trees = [Tree(g[0].trunk, tuple(Branch(c.ids, 1.0, c.logprobs) for c in g)) for g in groups]
+            objective = LossConfig(0.7, (0.2, 0.28)) if number % 2 else LossConfig()
+            state, _ = train_step(trainer, state, trees, objective, 1e-5 * number, updates=1 + number % 3 // 2)
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
 

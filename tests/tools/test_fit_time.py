@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-import flaxvlm
 from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.sampler import Sampler
 from cegrpo.sampling.scheduler import Scheduler
@@ -68,13 +67,13 @@ def test_too_few_pages_cost_prefills_and_passes():
 def test_made_up_chunks_are_those_of_the_real_sampler(tiny_folder, monkeypatch):
     changes = {"sampler.slots": 6, "sampler.chunk": 8, "sampler.tensor": 2, "sampler.prefill_tokens": 32}
     changes |= {"model.source": str(tiny_folder), "prompt.max_tokens": 32, "response.max_tokens": 32}
-    setup = Setup.here(config_of("smoke", changes | NO_DRAFTS), processor := flaxvlm.load_processor(tiny_folder))
+    setup = Setup.here(config_of("smoke", changes | NO_DRAFTS))
     seen, advance = [], Scheduler.advance
     monkeypatch.setattr(Scheduler, "advance", lambda self, chunk: seen.append(chunk) or advance(self, chunk))
 
     prefixes = [0, 29, 11, 20, 3, 26, 14]
     requests = [Request(blank_trunk(setup, 9 + n), 2, (n,), max_new_tokens=32 - n) for n in prefixes]
-    sampler = Sampler(setup.load_policy(), processor.tokenizer, setup.sampler_config, setup.dtype)
+    sampler = Sampler(setup.load_policy(), setup.processor.tokenizer, setup.sampler_config, setup.dtype)
     groups = sampler.sample(requests, SamplingParams(32, temperature=1.0))
     real, seen[:] = jax.device_get(list(seen)), []
     step = [Lengths(9, 0, n, tuple(len(c.ids) for c in group)) for n, group in zip(prefixes, groups, strict=True)]

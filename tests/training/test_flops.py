@@ -55,5 +55,8 @@ def test_a_listed_device_has_its_datasheets_peak(kind, rate):
     assert flops.peak(types.SimpleNamespace(device_kind=kind)) == rate * 1e12
 
 
-def test_any_other_device_is_measured_once():
-    assert flops.peak(jax.devices()[0]) == flops.peak(jax.devices()[0]) > 0
+def test_any_other_devices_peak_is_that_of_its_fastest_matmul(monkeypatch):
+    """Six products of 1,024 x 1,024, of which the fastest takes a second."""
+    clock = iter([0, 9, 10, 12, 20, 21, 30, 33, 40, 42, 50, 55])
+    monkeypatch.setattr(flops, "time", types.SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert flops.peak(jax.devices()[3]) == 2 * 1024**3

@@ -14,8 +14,9 @@ from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.reshard import reshard_for_decoding
 from cegrpo.sampling.sampler import Sampler
 from cegrpo.stages.setup import Setup
+from cegrpo.stages.update import train_step
 from cegrpo.training.checkpoints import _by_name
-from cegrpo.training.step import LossConfig
+from cegrpo.training.losses import LossConfig
 from cegrpo.types import Branch, Request, Tree
 from flaxvlm import lora
 from flaxvlm.hf import abstract_model
@@ -78,12 +79,12 @@ def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(wo
     trainer, before = setup.trainer(world.allowed), _by_name(jax.device_get(setup.load_policy()))
     state, losses = trainer.start(setup.load_policy()), []
     for _ in range(3):
-        state, metrics = trainer.step(state, [Tree(world.trunks[0], (Branch(IDS, 1.0),))], LossConfig(), 3e-3)
+        state, metrics = train_step(trainer, state, [Tree(world.trunks[0], (Branch(IDS, 1.0),))], LossConfig(), 3e-3)
         losses.append(metrics["loss"])
     assert losses[0] > losses[1] > losses[2]
     for name, array in _by_name(state.policy).items():
         assert np.array_equal(array, before[name]) == ("adapter" not in name), name
-    assert set(_by_name(state.adam.mu)) == {name for name in before if "adapter" in name}
+    assert set(_by_name(state.optimizer.mu)) == {name for name in before if "adapter" in name}
 
     sampler = Sampler(state.policy, world.tokenizer, SamplerConfig(120, 8, slots=1), jnp.float32)
     ((sampled,),) = sampler.sample([Request(world.trunks[0])], SamplingParams(8))
@@ -109,4 +110,4 @@ def test_a_text_of_several_tokens_is_refused(world, tiny_folder):
     assert Setup.here(config, world.processor).policy.decoder.embed_tokens.adapter.ids == THINK
     config.lora.tokens = ("<think>", "<plan>")
     with pytest.raises(ConfigError, match="'<plan>', which is not one token"):
-        Setup.here(config, world.processor)
+        Setup.here(config)

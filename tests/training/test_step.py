@@ -10,20 +10,21 @@ import optax
 import pytest
 
 import plain
-from cegrpo.credit import grpo
-from cegrpo.credit.groups import Settings
-from cegrpo.credit.weights import trees as trees_of
+from cegrpo.credit.advantages import advantages_of
+from cegrpo.credit.weights import weigh
 from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.logits import SamplingParams
 from cegrpo.sampling.sampler import Sampler
-from cegrpo.training import logprobs
+from cegrpo.stages.update import train_step
+from cegrpo.training.losses import LossConfig
+from cegrpo.training.optimizer import AdamW, Optimizer
 from cegrpo.training.packing import BatchShape, pack
-from cegrpo.training.step import AdamW, LossConfig, Trainer, _for_compute, accumulate
+from cegrpo.training.step import Trainer, _for_compute, accumulate
 from cegrpo.types import Branch, Completion, Group, Prompt, Request, Tree
 from flaxvlm.params import cast, shardings
 from flaxvlm.sharding import make_mesh
 
-RL = LossConfig(temperature=0.7, clip=(0.2, 0.28))
+RL = LossConfig(temperature=0.7, clip_range=(0.2, 0.28))
 REWARDS = [[1.3, 0.3, -1, 0.3], [0.3, 0.3, 0.3, 0.3], [1.3, 1.3, 1.3, 0.2], [0.0, 1.0, 0.5, 0.5]]
 SHAPE = BatchShape(rows=2, length=192, image_tokens=32)
 
@@ -39,7 +40,7 @@ def groups(world):
         for trunk, own in zip(trunks, lengths, strict=True)
     ]
     return [
-        grpo.compared(Group(Prompt(None), own, [], [], rewards), Settings())
+        Group(Prompt(None), own, [], [], rewards).with_advantages(advantages_of(rewards))
         for own, rewards in zip(completions, REWARDS, strict=True)
     ]
 
@@ -113,7 +114,7 @@ def fresh(instance, world, dtype=jnp.float32):
 )
 def test_packed_trees_give_the_formulas_loss_and_gradient(world, groups, expected, mesh, shape, micro_batches):
     instance = trainer(world, make_mesh(*mesh, jax.devices()[: np.prod(mesh)]), shape)
-    trees = trees_of(groups)
+    trees = weigh(groups)
     sums, logprobs = gradients(instance, world.policy, trees)
     assert (len(trees), len(logprobs)) == (3, micro_batches)
     assert_close(sums, expected)
@@ -138,20 +139,20 @@ def test_sft_is_the_weighted_likelihood_and_needs_no_program_of_its_own(world, g
 
 def test_keeping_tied_groups_changes_nothing(world, groups, expected):
     tied = Tree(groups[1].completions[0].trunk, tuple(Branch(c.ids, 0.0) for c in groups[1].completions))
-    assert_close(gradients(trainer(world), world.policy, [tied, *trees_of(groups)])[0], expected)
+    assert_close(gradients(trainer(world), world.policy, [tied, *weigh(groups)])[0], expected)
 
 
 def test_chunked_logprobs_without_remat_change_nothing(world, groups, expected, monkeypatch):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_ROW", 32 * len(world.allowed))
-    assert_close(gradients(trainer(world, remat=False), world.policy, trees_of(groups))[0], expected)
+    monkeypatch.setattr("cegrpo.training.logprobs.LOGITS_PER_ROW", 32 * len(world.allowed))
+    assert_close(gradients(trainer(world, remat=False), world.policy, weigh(groups))[0], expected)
 
 
 def test_the_clip_follows_the_formula_once_the_policy_has_moved(world, groups):
-    instance, trees = trainer(world), trees_of(groups)
+    instance, trees = trainer(world), weigh(groups)
     first, old = gradients(instance, world.policy, trees)
     moved = jax.tree.map(lambda array: array * 1.1, world.policy)
     second, _ = gradients(instance, moved, trees, old=old)
-    assert first.clipped == 0 < second.clipped < second.tokens
+    assert first.own["clipped"] == 0 < second.own["clipped"] < second.tokens
     assert_close(second, formula(world, groups, moved))
 
 
@@ -184,15 +185,15 @@ def test_sampled_logprobs_equal_the_trainers_and_the_gap_is_measured(world):
 
 @pytest.mark.parametrize("junk", [200, -200, -np.inf, np.nan])
 def test_junk_in_masked_places_leaves_the_gradient_alone(world, groups, expected, junk):
-    instance, trees = trainer(world), trees_of(groups)
+    instance, trees = trainer(world), weigh(groups)
     (batch,), (old,) = pack(trees, instance.shapes), gradients(instance, world.policy, trees)[1]
     old = jax.device_put(np.where(batch.weights != 0, old, junk).astype(np.float32), old.sharding)
     assert_close(gradients(instance, world.policy, trees, old=[old])[0], expected)
 
 
 def test_the_update_is_clipped_adamw(world, groups):
-    settings = AdamW(b1=0.8, b2=0.9, epsilon=1e-4, weight_decay=0.1, max_grad_norm=0.05)
-    instance, trees = trainer(world, optimizer=settings), trees_of(groups)
+    settings = Optimizer(AdamW(b1=0.8, b2=0.9, epsilon=1e-4, weight_decay=0.1), max_grad_norm=0.05)
+    instance, trees = trainer(world, optimizer=settings), weigh(groups)
     weights, structure = jax.tree.flatten(world.policy)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(world.policy)]
     decays = ["norm" not in path and "bias" not in path for path in paths]
@@ -204,28 +205,28 @@ def test_the_update_is_clipped_adamw(world, groups):
         sums, _ = gradients(instance, jax.tree.unflatten(structure, weights), trees)
         updates, reference_state = jax.jit(reference.update)(jax.tree.leaves(sums.gradients), reference_state, weights)
         weights = jax.jit(optax.apply_updates)(weights, updates)
-        state, metrics = instance.step(state, trees, RL, 1e-3)
+        state, metrics = train_step(instance, state, trees, RL, 1e-3)
         assert metrics["grad_norm"] > 0.05
     for got, want in zip(jax.tree.leaves(state.policy), weights, strict=True):
         np.testing.assert_allclose(got, want, atol=2e-6)
 
 
 def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
-    instance, trees = trainer(world), trees_of(groups)
-    state, metrics = instance.step(fresh(instance, world), trees, RL, 1e-3, updates=2)
-    assert metrics["updates"] == state.adam.count == 2
+    instance, trees = trainer(world), weigh(groups)
+    state, metrics = train_step(instance, fresh(instance, world), trees, RL, 1e-3, updates=2)
+    assert metrics["updates"] == state.optimizer.count == 2
     before = jax.tree.map(np.array, state)
     poisoned = Tree(trees[0].trunk, (dataclasses.replace(trees[0].branches[0], weight=np.inf),))
-    for batch in (trees_of(groups[1:2]), [poisoned]):
-        state, metrics = instance.step(state, batch, RL, 1e-3)
+    for batch in (weigh(groups[1:2]), [poisoned]):
+        state, metrics = train_step(instance, state, batch, RL, 1e-3)
         assert (metrics["updates"], metrics["non_finite"]) == (0, len(batch))
         jax.tree.map(np.testing.assert_array_equal, state, before)
 
 
 def test_bfloat16_training_on_a_mesh_keeps_sharded_float32_state_and_small_steps(world, groups):
     instance = trainer(world, make_mesh(1, 2, 2), dtype=jnp.bfloat16)
-    state, _ = instance.step(fresh(instance, world, jnp.bfloat16), trees_of(groups), RL, 1e-6)
-    for array in jax.tree.leaves((state.policy, state.adam.mu, state.adam.nu)):
+    state, _ = train_step(instance, fresh(instance, world, jnp.bfloat16), weigh(groups), RL, 1e-6)
+    for array in jax.tree.leaves((state.policy, state.optimizer.mu, state.optimizer.nu)):
         assert array.dtype == jnp.float32
         assert array.size < 1000 or array.addressable_shards[0].data.size == array.size // 4
     start = cast(cast(world.policy, jnp.bfloat16), jnp.float32)
@@ -243,8 +244,41 @@ def test_in_bfloat16_a_common_tokens_embedding_gets_its_whole_gradient(world):
 
 
 def test_packing_takes_the_shape_with_least_padding_and_never_cuts(world, groups):
-    trees = trees_of(groups)
+    trees = weigh(groups)
     (batch,) = pack(trees, [BatchShape(2, 1024, 64), SHAPE, BatchShape(2, 64, 16)])
-    assert batch.at.shape == (2, 192)
+    assert batch.targets.shape == (2, 192)
     with pytest.raises(ValueError, match="No row holds"):
         list(pack(trees, [BatchShape(2, 64, 16)]))
+
+
+def test_any_optax_transformation_gets_the_clipped_gradient_and_the_steps_rate(world, groups, expected):
+    instance = trainer(world, optimizer=Optimizer(optax.sgd, max_grad_norm=0.05))
+    state, metrics = train_step(instance, fresh(instance, world), weigh(groups), RL, 0.5)
+    scale = 0.5 * 0.05 / metrics["grad_norm"]
+    for got, was, gradient in zip(*map(jax.tree.leaves, (state.policy, world.policy, expected[1])), strict=True):
+        np.testing.assert_allclose(got, was - scale * gradient, atol=1e-6)
+
+
+def test_a_users_loss_gets_the_entropies_with_their_gradient_and_its_metrics_are_means(world, groups):
+    def bonus(tokens, settings):
+        return -tokens.scales * tokens.entropies, {"entropy": tokens.entropies}
+
+    completion, instance = groups[0].completions[1], trainer(world)
+    trees, row = (
+        [Tree(completion.trunk, (Branch(completion.ids, 1.0, scale=0.5),))],
+        plain.sequence(completion.trunk, completion.ids),
+    )
+
+    def formula(policy):
+        logprobs = plain.distributions(policy, row, world.allowed, 0.7)[len(completion.trunk) - 1 :][
+            : len(completion.ids)
+        ]
+        return 0.5 * (jnp.exp(logprobs) * jnp.where(world.allowed, logprobs, 0)).sum()
+
+    loss = dataclasses.replace(RL, function=bonus)
+    value, gradient = jax.jit(jax.value_and_grad(formula))(world.policy)
+    sums, _ = gradients(instance, world.policy, trees, loss)
+    np.testing.assert_allclose(sums.loss, value, rtol=1e-5)
+    assert_close(sums, (sums.loss, gradient))
+    _, metrics = train_step(instance, fresh(instance, world), trees, loss, 0.0)
+    assert metrics["loss/entropy"] == pytest.approx(-2 * value / len(completion.ids), rel=1e-5)

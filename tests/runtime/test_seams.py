@@ -1,0 +1,55 @@
+import sys
+
+import pytest
+
+from cegrpo.cli.main import main
+from cegrpo.runtime import seams
+from cegrpo.runtime.errors import ConfigError
+
+
+def test_a_name_is_built_in_or_in_a_file_or_in_a_module(tmp_path):
+    (tmp_path / "mine.py").write_text("class Box:\n    value = 2\n")
+    names = ["one", f"{tmp_path}/mine.py:Box.value", "sys:maxsize"]
+    assert [seams.load("key", name, {"one": 1}) for name in names] == [1, 2, sys.maxsize]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("two", "must be one of one, FILE.py:NAME or MODULE:NAME, not 'two'"),
+        ("mine.py", "must be one of"),
+        ("absent.py:f", "names a file that does not exist"),
+        ("mine.py:g", "mine.py defines no g"),
+        ("absent.module:f", "names a module that is not installed"),
+        ("mine.py:f", r"must be a function of \(rewards\)"),
+    ],
+)
+def test_a_wrong_name_is_the_users_error(name, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def f(a, b): pass")
+    with pytest.raises(ConfigError, match=message):
+        seams.load_function("key", name, {"one": abs}, "rewards")
+
+
+def test_a_file_imports_its_neighbour_which_hides_no_library_and_stays_off_the_path(tmp_path):
+    (tmp_path / "a_neighbour.py").write_text("VALUE = 3")
+    (tmp_path / "wave.py").write_text("raise AssertionError")
+    (tmp_path / "mine.py").write_text("import wave\ndef f():\n    import a_neighbour\n    return a_neighbour.VALUE")
+    assert seams.load("key", f"{tmp_path}/mine.py:f", {})() == 3
+    assert str(tmp_path) not in sys.path
+
+
+def test_a_file_runs_once_until_it_changes(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("X = [1]")
+    first = seams.load("key", f"{file}:X", {})
+    assert seams.load("key", f"{file}:X", {}) is first
+    file.write_text("X = [2]")
+    assert seams.load("key", f"{file}:X", {}) == [2]
+
+
+@pytest.mark.parametrize("bug", ["a, b = 1, 2, 3", "open('/absent')", "import an_absent_library"])
+def test_a_bug_in_the_users_code_shows_where_it_is(bug, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(f"def get_config():\n    {bug}\n")
+    assert main(["run", f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run"]) == 1
+    assert 'mine.py", line 2, in get_config' in capsys.readouterr().err
