@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Submits a cegrpo command to a GKE cluster, through XPK. See docs/pods.md."""
+"""Submits a cegrpo command to a GKE cluster, through XPK. See docs/tpu.md."""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs cegrpo on one or more Cloud TPU slices, through gcloud. See docs/pods.md."""
+"""Runs cegrpo on one or more Cloud TPU slices, through gcloud. See docs/tpu.md."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Benchmarks. docs/speed.md gives their method and results."""
+"""Benchmarks. docs/results.md gives their method and results."""

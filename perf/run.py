@@ -1,4 +1,4 @@
-"""Times cegrpo and its peers in turn, on the same weights and tokens. docs/speed.md explains each case."""
+"""Times cegrpo and its peers in turn, on the same weights and tokens. docs/results.md explains each case."""
 
 import argparse
 import dataclasses

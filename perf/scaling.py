@@ -58,7 +58,7 @@ def plot(series: dict[str, list[Case]], points: dict[Case, dict[str, float]], pa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--factors", type=int, nargs="+", default=[3, 10], help="times the reference (default: 3 10)")
-    parser.add_argument("--plot", type=Path, default=processes.ROOT / "docs" / "scaling.png")
+    parser.add_argument("--plot", type=Path, default=Path("scaling.png"))
     parser.add_argument("--tiny", action="store_true", help="try the same code on a tiny model")
     args = parser.parse_args()
     if min(args.factors) < 1 or not args.plot.parent.is_dir():

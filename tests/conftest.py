@@ -13,16 +13,25 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["GOOGLE_APPLICATION_CREDENTIALS"], os.environ["NO_GCE_CHECK"] = "/dev/null/absent.json", "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # Not the user's own.
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore", and passes it on.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that runs the command in a process of its own, or needs a whole run, is slow."""
+    for item in items:
+        if {"cli", "smoke"} & set(item.fixturenames) and not item.get_closest_marker("by_hand"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
-def quick_compilation():
+def quick_compilation(request):
     """A tiny model compiles for far longer than it runs. Commands in processes of their own are optimized as usual."""
     import jax
 
     jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_compilation_cache_dir", str(request.config.cache.mkdir("compiled")))
 
 
 @pytest.fixture(scope="session")

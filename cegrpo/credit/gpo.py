@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from cegrpo.credit import grpo, values
-from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.credit.interface import MethodSettings, RolloutFn
 from cegrpo.types import Group, Prompt
 
 
-def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
-    drafts = rollout(prompts, 1, keep=True)
+def credit(rollout: RolloutFn, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+    originals = rollout(prompts, 1, keep=True)
     critical = [
-        draft.fork(0, steps.starts[np.abs(steps.changes).argmax()])
-        for draft, (steps,) in zip(drafts, values.steps(rollout, drafts, settings), strict=True)
+        original.fork(0, steps.starts[np.abs(steps.changes).argmax()])
+        for original, (steps,) in zip(originals, values.steps(rollout, originals, settings), strict=True)
     ]
     return grpo.credit(rollout, critical, settings)

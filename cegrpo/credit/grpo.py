@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.credit.interface import MethodSettings, RolloutFn
 from cegrpo.types import Group, Prompt
 
 
-def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+def credit(rollout: RolloutFn, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
     groups = rollout(prompts, settings.group_size)
     return [group.with_advantages(settings.advantages(group.rewards)) for group in groups]

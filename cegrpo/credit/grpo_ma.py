@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.credit.interface import MethodSettings, RolloutFn
 from cegrpo.types import Group, Prompt
 
 
-def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+def credit(rollout: RolloutFn, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
     thoughts = rollout(prompts, settings.group_size, keep=True)
     # A response's own answer is left out: it is known to be valid, and so is no fair sample.
     ends = []

@@ -11,7 +11,7 @@ from cegrpo.credit.selectors import Selection
 from cegrpo.types import Completion, Group, Prompt, Span
 
 
-class Rollout(Protocol):
+class RolloutFn(Protocol):
     """Samples and scores with one step's weights. All hosts make the same calls, and `rng` is the same on all."""
 
     rng: np.random.Generator
@@ -63,7 +63,7 @@ class Method:
         online_share: Of a step's groups, the share that it forks where `harvest.selector` says.
     """
 
-    function: Callable[[Rollout, Sequence[Prompt], MethodSettings], list[Group]]
+    function: Callable[[RolloutFn, Sequence[Prompt], MethodSettings], list[Group]]
     uses_pool: bool = True
     fork_samples: int = 0
     ignores: tuple[str, ...] = ()

@@ -4,18 +4,18 @@ import itertools
 from collections.abc import Sequence
 
 from cegrpo.credit import prefixes
-from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.credit.interface import MethodSettings, RolloutFn
 from cegrpo.types import Group, Prompt
 
 
-def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+def credit(rollout: RolloutFn, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
     groups = rollout(prompts, settings.group_size, keep=True)
     wanted = round(len(groups) * settings.forks_per_prompt)
     groups += rollout(_forks(rollout, groups, settings)[:wanted], settings.group_size)
     return [group.with_advantages(settings.advantages(group.rewards)) for group in groups]
 
 
-def _forks(rollout: Rollout, groups: Sequence[Group], settings: MethodSettings) -> list[Prompt]:
+def _forks(rollout: RolloutFn, groups: Sequence[Group], settings: MethodSettings) -> list[Prompt]:
     """The distinct prefixes, cut as in a harvest. Each prompt has a turn, in random order, before any has another."""
     order, candidates = rollout.rng.permutation(len(groups)), {}
     for branch, index in itertools.product(range(settings.group_size), order):

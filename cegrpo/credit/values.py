@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.credit.interface import MethodSettings, RolloutFn
 from cegrpo.types import Group, Prompt
 
 
@@ -22,7 +22,7 @@ class Steps(NamedTuple):
     changes: Float[np.ndarray, " steps"]
 
 
-def steps(rollout: Rollout, groups: Sequence[Group], settings: MethodSettings) -> list[list[Steps]]:
+def steps(rollout: RolloutFn, groups: Sequence[Group], settings: MethodSettings) -> list[list[Steps]]:
     """For each branch of each group. A value is the mean reward of fresh completions; at the end it is the reward."""
     forks = [[_forks(rollout, group, branch) for branch in range(len(group.completions))] for group in groups]
     distinct = {fork.path: fork for group in forks for branch in group for fork in branch}
@@ -37,7 +37,7 @@ def steps(rollout: Rollout, groups: Sequence[Group], settings: MethodSettings) -
     return [list(map(measured, own, group.rewards)) for own, group in zip(forks, groups, strict=True)]
 
 
-def _forks(rollout: Rollout, group: Group, branch: int) -> list[Prompt]:
+def _forks(rollout: RolloutFn, group: Group, branch: int) -> list[Prompt]:
     """The first is the prompt itself, whose value a group's branches share."""
     starts = sorted({span.start for span in rollout.events(group.completions[branch])} - {0})
     return [group.fork(0, 0), *(group.fork(branch, at) for at in starts)]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cegrpo.credit import values
-from cegrpo.credit.interface import MethodSettings, Rollout
+from cegrpo.credit.interface import MethodSettings, RolloutFn
 from cegrpo.types import Group, Prompt
 
 
-def credit(rollout: Rollout, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
+def credit(rollout: RolloutFn, prompts: Sequence[Prompt], settings: MethodSettings) -> list[Group]:
     groups = rollout(prompts, settings.group_size, keep=True)
     return list(map(_by_token, groups, values.steps(rollout, groups, settings)))
 

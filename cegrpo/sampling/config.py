@@ -38,7 +38,7 @@ class SamplerConfig:
         prefill_tokens: Trunk tokens in one prefill, padding included. A longer trunk goes alone.
         kept_tokens: The most cache that finished branches hold on to for forks. By default, all that is not needed.
         draft_tokens: Guesses that a pass checks for each branch.
-        tensor: The devices of a replica. By default, as many as `layout.replica_size` allows.
+        tensor: The devices of a replica. By default, as many as `reshard.replica_size` allows.
         kernel: What reads the cache: `xla` or `pallas`.
     """
 

@@ -10,14 +10,14 @@ from cegrpo.sampling.drafts import NO_TOKEN
 from cegrpo.sampling.kv_cache import NO_PAGE, PageTable
 from cegrpo.sampling.pages import numbers_of
 from cegrpo.sampling.programs import Slots
-from cegrpo.sampling.replica import Branch, Group
+from cegrpo.sampling.replica import BranchState, GroupState
 from cegrpo.sampling.rows import empty_row, write_ids
 from cegrpo.types import Trunk
 from flaxvlm.model import Inputs
 
 
 def prefill_row(
-    groups: Sequence[Group], length: int, sizes: SamplerConfig, like: Trunk
+    groups: Sequence[GroupState], length: int, sizes: SamplerConfig, like: Trunk
 ) -> tuple[Inputs, Int[np.ndarray, " row_pages"]]:
     """The trunks, each from the start of a page and with their images' slots in order, and where each page goes."""
     row, pages = empty_row(length, 0, like), np.full(length // sizes.page_tokens, NO_PAGE, np.int32)
@@ -30,7 +30,7 @@ def prefill_row(
     return row._replace(features=None), pages
 
 
-def page_table(running: Sequence[Branch], sizes: SamplerConfig, shape: DecodeShape) -> PageTable:
+def page_table(running: Sequence[BranchState], sizes: SamplerConfig, shape: DecodeShape) -> PageTable:
     groups, slots = shape.groups, shape.slots
     table = PageTable(
         trunk_pages=_zeros(groups, sizes.trunk_pages),
@@ -41,7 +41,7 @@ def page_table(running: Sequence[Branch], sizes: SamplerConfig, shape: DecodeSha
         own_pages=_zeros(slots, sizes.pages_for(sizes.response_tokens)),
         own_length=_zeros(slots),
     )
-    members: dict[Group, list[int]] = {}
+    members: dict[GroupState, list[int]] = {}
     for slot, branch in enumerate(running):
         members.setdefault(branch.group, []).append(slot)
         table.own_pages[slot, : len(branch.pages)] = branch.pages
@@ -55,7 +55,7 @@ def page_table(running: Sequence[Branch], sizes: SamplerConfig, shape: DecodeSha
     return table
 
 
-def slots_of(running: Sequence[Branch], sizes: SamplerConfig, shape: DecodeShape, axes: int) -> Slots:
+def slots_of(running: Sequence[BranchState], sizes: SamplerConfig, shape: DecodeShape, axes: int) -> Slots:
     """`axes` is the number of a position's coordinates."""
     count, window = shape.slots, sizes.recent_tokens
     slots = Slots(

@@ -36,10 +36,10 @@ class Job:
 
 
 @dataclasses.dataclass(eq=False)
-class Branch:
+class BranchState:
     """What a branch has drawn so far. `cached` counts the tokens in its own `pages`, and its trunk has the rest."""
 
-    group: "Group"
+    group: "GroupState"
     number: int
     key: np.ndarray
     ids: Int[np.ndarray, " generated"] = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
@@ -54,7 +54,7 @@ class Branch:
 
 
 @dataclasses.dataclass(eq=False)
-class Group:
+class GroupState:
     """A trunk that branches share. `pages` hold all but its last token, and are None while it is not in the cache."""
 
     job: Job
@@ -77,18 +77,18 @@ class Replica:
     def __init__(self, sizes: SamplerConfig) -> None:
         self._sizes = sizes
         self.pool = PagePool(sizes.pool_pages)
-        self.waiting: collections.deque[Branch] = collections.deque()
-        self.running: list[Branch] = []
+        self.waiting: collections.deque[BranchState] = collections.deque()
+        self.running: list[BranchState] = []
         self.kept: dict[BranchName, list[Page]] = {}
-        self._cached: list[Group] = []  # The groups whose trunks are in the cache.
+        self._cached: list[GroupState] = []  # The groups whose trunks are in the cache.
 
     def submit(self, job: Job) -> None:
-        group = Group(job, job.trunk, unfinished=job.branches)
+        group = GroupState(job, job.trunk, unfinished=job.branches)
         for number in range(job.branches):
             key = np.random.SeedSequence(job.seed, spawn_key=(number,)).generate_state(2)
-            self.waiting.append(Branch(group, number, key))
+            self.waiting.append(BranchState(group, number, key))
 
-    def fill(self, most_groups: int) -> list[Group]:
+    def fill(self, most_groups: int) -> list[GroupState]:
         """Gives the slots their branches and pages for the next chunk. Returns the groups to prefill before it."""
         self._grow_running()
         to_prefill, groups = [], {branch.group for branch in self.running}
@@ -116,7 +116,7 @@ class Replica:
             groups.add(group)
         return to_prefill
 
-    def finish(self, branch: Branch) -> None:
+    def finish(self, branch: BranchState) -> None:
         if branch.job.keep:
             self._keep(branch)
         self._leave_slot(branch)
@@ -131,13 +131,13 @@ class Replica:
             else:
                 self._put_back(self.running[-1])
 
-    def _pages_short(self, branch: Branch) -> int:
+    def _pages_short(self, branch: BranchState) -> int:
         """The further pages that a branch can fill in one chunk."""
         sizes = self._sizes
         growth = min(sizes.chunk * sizes.queries, branch.job.limit - len(branch.ids))
         return sizes.pages_for(branch.cached + growth) - len(branch.pages)
 
-    def _make_room(self, pages: int, sparing: Group | None = None) -> bool:
+    def _make_room(self, pages: int, sparing: GroupState | None = None) -> bool:
         """Whether so many pages are free, once what no running branch needs has been given up as far as it takes."""
         while self.pool.free < pages and self.kept:
             self.pool.release(numbers_of(self.kept.pop(next(iter(self.kept)))))
@@ -147,12 +147,12 @@ class Replica:
                 self._release_trunk(group)
         return self.pool.free >= pages
 
-    def _put_back(self, branch: Branch) -> None:
+    def _put_back(self, branch: BranchState) -> None:
         self._leave_slot(branch)
-        branch.group = Group(branch.job, branch.job.trunk.extend(branch.ids), unfinished=1)
+        branch.group = GroupState(branch.job, branch.job.trunk.extend(branch.ids), unfinished=1)
         self.waiting.appendleft(branch)
 
-    def _leave_slot(self, branch: Branch) -> None:
+    def _leave_slot(self, branch: BranchState) -> None:
         self.running.remove(branch)
         self.pool.release(branch.pages)
         branch.pages, branch.cached = [], 0
@@ -160,7 +160,7 @@ class Replica:
         if not branch.group.unfinished:
             self._release_trunk(branch.group)
 
-    def _keep(self, branch: Branch) -> None:
+    def _keep(self, branch: BranchState) -> None:
         """As far as the latest fork needs, which is not the input of the last draw."""
         sizes = self._sizes
         assert branch.group.pages is not None
@@ -172,7 +172,7 @@ class Replica:
         self.pool.share(numbers_of(pages))
         self.kept[branch.job.name, branch.number] = pages
 
-    def _share_parent(self, group: Group) -> None:
+    def _share_parent(self, group: GroupState) -> None:
         """Takes a fork's trunk from its parent's pages, if those are still there."""
         if group.job.parent in self.kept and group.trunk is group.job.trunk:
             pages = first_tokens(self.kept[group.job.parent], len(group.trunk) - 1)
@@ -180,11 +180,11 @@ class Replica:
                 self.pool.share(numbers_of(pages))
                 self._hold_trunk(group, pages)
 
-    def _hold_trunk(self, group: Group, pages: list[Page]) -> None:
+    def _hold_trunk(self, group: GroupState, pages: list[Page]) -> None:
         group.pages = pages
         self._cached.append(group)
 
-    def _release_trunk(self, group: Group) -> None:
+    def _release_trunk(self, group: GroupState) -> None:
         assert group.pages is not None
         self.pool.release(numbers_of(group.pages))
         group.pages = None

@@ -77,7 +77,7 @@ def reshard(weights: LanguageModel, source: Mesh, target: Mesh, dtype: DTypeLike
 
 
 def assemble(moved: LanguageModel, policy: LanguageModel) -> LanguageModel:
-    """What `move` gave, with the weights that stayed where they were."""
+    """What `reshard` gave, with the weights that stayed where they were."""
     return merge(moved, _with_layers(policy, moved.decoder.layers) if _unstacks(policy) else policy)
 
 

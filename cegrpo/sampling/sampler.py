@@ -17,7 +17,7 @@ from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.drafts import NgramTable
 from cegrpo.sampling.kv_cache import empty_cache
 from cegrpo.sampling.logits import SamplingParams
-from cegrpo.sampling.replica import Branch, BranchName, Job
+from cegrpo.sampling.replica import BranchState, BranchName, Job
 from cegrpo.sampling.reshard import decoding_mesh, reshard_for_decoding
 from cegrpo.sampling.scheduler import Chunk, Prefill, Scheduler
 from cegrpo.types import Completion, Request, Trunk
@@ -105,9 +105,9 @@ class Sampler:
         parent = self._kept.get(request.parent) if request.parent else None
         return Job(name, tuple(self._own_replicas), bare, request.branches, limit, request.seed, request.keep, parent)
 
-    def _chunks(self, own: Mapping[Hashable, Request], params: SamplingParams, like: Trunk) -> Iterator[list[Branch]]:
+    def _chunks(self, own: Mapping[Hashable, Request], params: SamplingParams, like: Trunk) -> Iterator[list[BranchState]]:
         """All hosts' branches that ended in each chunk, yielded once the next chunk is under way."""
-        ended: list[Branch] = []
+        ended: list[BranchState] = []
         for turn in itertools.count():
             if self.scheduler.done:
                 break
@@ -167,12 +167,12 @@ class Sampler:
         )
         return chunk
 
-    def _learn_ngrams(self, ended: Sequence[Branch]) -> None:
+    def _learn_ngrams(self, ended: Sequence[BranchState]) -> None:
         if ended and self._sizes.draft_tokens:
             self._ngrams.add([branch.ids for branch in ended])
             self._lookups = self._lookups._replace(ngrams=self._everywhere(self._ngrams.cells))
 
-    def _completion(self, request: Request, branch: Branch) -> Completion:
+    def _completion(self, request: Request, branch: BranchState) -> Completion:
         logprobs, entropies = np.concatenate(branch.logprobs), np.concatenate(branch.entropies)
         completion = Completion(request.trunk, branch.ids, logprobs, entropies, branch.ids[-1] not in self._stop_ids)
         if request.keep:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from cegrpo.sampling.config import DecodeShape, SamplerConfig
-from cegrpo.sampling.replica import Branch, Group, Job, Replica
+from cegrpo.sampling.replica import BranchState, GroupState, Job, Replica
 from flaxvlm.model import AnyArray
 
 
@@ -25,7 +25,7 @@ class Prefill(NamedTuple):
     """One call of the prefill program: for each replica, the groups whose trunks share its row of `length` tokens."""
 
     length: int
-    rows: list[list[Group]]
+    rows: list[list[GroupState]]
 
 
 class Scheduler:
@@ -83,7 +83,7 @@ class Scheduler:
             self.prefilled_tokens += sum(len(group.trunk) - 1 for row in together for group in row)
         return prefills
 
-    def advance(self, chunk: Chunk) -> list[Branch]:
+    def advance(self, chunk: Chunk) -> list[BranchState]:
         """Takes in a chunk that was decoded for the running branches, and returns those that ended in it."""
         self.tokens += int(chunk.counts.sum())
         self.branch_passes += int(np.count_nonzero(chunk.counts))
@@ -102,10 +102,10 @@ class Scheduler:
                     ended.append(branch)
         return ended
 
-    def _pack(self, groups: Sequence[Group]) -> list[list[Group]]:
+    def _pack(self, groups: Sequence[GroupState]) -> list[list[GroupState]]:
         """Each trunk, longest first, goes into the first row that has room for it and its image."""
         length = self._sizes.prefill_length(self._sizes.prefill_tokens)
-        rows: list[list[Group]] = []
+        rows: list[list[GroupState]] = []
         for group in sorted(groups, key=lambda group: -len(group.trunk)):
             for row in rows:
                 tokens, images = self._tokens([*row, group]), sum(len(each.trunk.image_at) for each in (*row, group))
@@ -116,6 +116,6 @@ class Scheduler:
                 rows.append([group])
         return rows
 
-    def _tokens(self, row: Sequence[Group]) -> int:
+    def _tokens(self, row: Sequence[GroupState]) -> int:
         """Each trunk starts a page."""
         return self._sizes.page_tokens * sum(self._sizes.pages_for(len(group.trunk) - 1) for group in row)

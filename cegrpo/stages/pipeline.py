@@ -79,7 +79,8 @@ def check_choices(setup: Setup, workdir: Workdir) -> None:
 def prepare(setup: Setup, workdir: Workdir, env: Environment, names: Sequence[str]) -> dict[str, Split]:
     """Reads and tries the named splits, and only then writes to the folder, so that bad input leaves no trace."""
     config, data = setup.config, {}
-    settings.optimizer_of(config)
+    if "sft" in names or "rl" in names:
+        settings.optimizer_of(config)
     for name in names:
         if name == "validation" and not config.data.validation:
             continue

@@ -38,7 +38,7 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
             env.encoder.prefetch([*batches.local_batch(step + 1).values()])
             with loop.timed("update"):
                 state, metrics = train_step(
-                    trainer, state, weigh(own, count), LossConfig(), batches.learning_rate(step)
+                    trainer, state, trees_of(own, count), LossConfig(), batches.learning_rate(step)
                 )
             loop.record(step, state, metrics | {"skipped": batches.size - count})
     progress.finish(config, workdir, "sft")
@@ -57,6 +57,6 @@ def examples_of(encoder: PromptEncoder, problems: Sequence[Problem], max_length:
     return examples
 
 
-def weigh(examples: Sequence[Example], count: int) -> list[Tree]:
+def trees_of(examples: Sequence[Example], count: int) -> list[Tree]:
     """So that the loss is the mean over all hosts' `count` examples of each one's mean over its tokens."""
     return [Tree(trunk, (Branch(ids, 1 / (len(ids) * count)),)) for trunk, ids in examples]

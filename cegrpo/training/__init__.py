@@ -1,1 +1,1 @@
-"""Packing, losses, the step, the loops and checkpoints. Private."""
+"""Packing, losses, the step and checkpoints."""

@@ -1,4 +1,4 @@
-"""The notebook: its first cells alone, and all of it in a real kernel, followed by the code of docs/python.md."""
+"""The notebook: its first cells alone, and all of it in a real kernel, followed by the code of docs/guide.md."""
 
 import importlib.metadata
 import json
@@ -106,7 +106,7 @@ def test_it_runs_at_smoke_size_and_so_does_the_manual(cli, smoke, tmp_path):
     notebook, run = nbformat.read(NOTEBOOK, as_version=4), tmp_path / "runs" / "notebook-smoke"
     cells = {cell.id: cell for cell in notebook.cells}
     cells["model"].source = source("model", PRESET="smoke")
-    manual = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL))
+    manual = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guide.md").read_text(), re.DOTALL))
     more = {
         "picture": 'Path("diagram.png").write_bytes(problems[0].image)',
         "manual": manual.replace('"quickstart"', '"smoke"').replace("runs/first", "runs/notebook-smoke"),

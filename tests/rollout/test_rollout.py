@@ -138,7 +138,7 @@ def test_a_survey_gives_the_same_responses_and_keeps_no_features(world, env):
 
 def test_sft_trains_on_exactly_the_trace_and_the_end_token(world, env):
     problems = [PROBLEM, dataclasses.replace(PROBLEM, trace="ab"), dataclasses.replace(PROBLEM, trace="x" * 1024)]
-    trees = sft.weigh(sft.examples_of(env.encoder, problems, max_length=1024), count=2)
+    trees = sft.trees_of(sft.examples_of(env.encoder, problems, max_length=1024), count=2)
     assert [tree.branches[0].weight * len(tree.branches[0].ids) for tree in trees] == pytest.approx([0.5, 0.5])
     (batch,) = pack(trees[:1], [BatchShape(1, 1024, 16)])
     targets = batch.targets[batch.weights != 0]
@@ -171,7 +171,8 @@ def test_remembered_trunks_equal_fresh_ones_and_stay_within_their_budget(world, 
 def test_a_users_reward_gets_the_whole_response_the_problem_and_the_score(env, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(
-        "def good(response, problem, score): return {'total': score.total * problem.metadata['bonus'] + response.count('PLAN'), 'plans': 1}\n"
+        "def good(response, problem, score):\n"
+        "    return {'total': score.total * problem.metadata['bonus'] + response.count('PLAN'), 'plans': 1}\n"
         "def bad(response, problem, score): return float('nan')\n"
     )
     good, bad = (

@@ -1,4 +1,4 @@
-"""Rule-based grading of a final answer against its reference. docs/grading.md lists the rules."""
+"""Rule-based grading of a final answer against its reference. docs/evaluation.md lists the rules."""
 
 from collections.abc import Sequence
 from string import ascii_uppercase

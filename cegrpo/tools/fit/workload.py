@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from cegrpo.stages.settings import method_of
 from cegrpo.runtime import files
+from cegrpo.stages.settings import method_of
 from cegrpo.runtime.errors import UserError
 
 TYPICAL_STEPS = 5
@@ -43,7 +45,7 @@ def typical_steps(config: ConfigDict, typical: Typical, stage: str = "rl") -> li
     rng, limit = np.random.default_rng(0), config.response.max_tokens
     image_tokens = min(config.model.max_image_tokens, typical.prompt // 2)
     branches = config.rl.group_size if stage == "rl" else 1
-    prefix_share = config.rl.prefix_share if stage == "rl" and config.rl.method == "grpo" else 0
+    prefix_share = config.rl.prefix_share if stage == "rl" and method_of(config).selects_events else 0
     longest_prefix = min(typical.response // 2, int(config.harvest.max_prefix_share * limit))
 
     def group() -> Lengths:
