@@ -92,7 +92,7 @@ def playground_split(source: str) -> str:
 
 
 def read_suite(name: str, source: str, limit: int | None) -> "Suite":
-    from cegrpo.data import mixtures, prepared_store, sources
+    from cegrpo.data import benchmarks, mixtures, prepared_store, sources
     from cegrpo.evaluation.responses import Suite
     from cegrpo.runtime.errors import DataError
     from cegrpo.stages import splits

@@ -55,7 +55,7 @@ def check_resume(saved: ConfigDict, config: ConfigDict, begun: Mapping[str, int]
 
 def keys_affecting(config: ConfigDict, stage: str) -> dict[str, Any]:
     """The values on which the results of `stage` rest."""
-    so_far = STAGES[: STAGES.index(stage) + 1]  # type: ignore[arg-type]
+    so_far = STAGES[: STAGES.index(stage) + 1]
     return {key: value for key, value in flatten(config).items() if KEYS[key].stage in so_far}
 
 

@@ -34,7 +34,7 @@ def call_in_file(name: str, function: str) -> Any:
     file = presets().get(name) or Path(f"{place}.py" if has_argument else name).expanduser()
     if file.suffix != ".py" or not file.is_file():
         raise ConfigError(f"{name!r} is neither a Python file nor one of the presets: {', '.join(presets())}")
-    found = getattr(seams.import_file(file), function, None)
+    found: Any = getattr(seams.import_file(file), function, None)
     arguments = [argument] if has_argument and function == "get_config" else []
     if not seams.takes(found, *arguments):
         raise ConfigError(f"{file} must define {function}({'text' if arguments else ''})")

@@ -17,7 +17,7 @@ from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.drafts import NgramTable
 from cegrpo.sampling.kv_cache import empty_cache
 from cegrpo.sampling.logits import SamplingParams
-from cegrpo.sampling.replica import BranchState, BranchName, Job
+from cegrpo.sampling.replica import BranchName, BranchState, Job
 from cegrpo.sampling.reshard import decoding_mesh, reshard_for_decoding
 from cegrpo.sampling.scheduler import Chunk, Prefill, Scheduler
 from cegrpo.types import Completion, Request, Trunk
@@ -105,7 +105,9 @@ class Sampler:
         parent = self._kept.get(request.parent) if request.parent else None
         return Job(name, tuple(self._own_replicas), bare, request.branches, limit, request.seed, request.keep, parent)
 
-    def _chunks(self, own: Mapping[Hashable, Request], params: SamplingParams, like: Trunk) -> Iterator[list[BranchState]]:
+    def _chunks(
+        self, own: Mapping[Hashable, Request], params: SamplingParams, like: Trunk
+    ) -> Iterator[list[BranchState]]:
         """All hosts' branches that ended in each chunk, yielded once the next chunk is under way."""
         ended: list[BranchState] = []
         for turn in itertools.count():

@@ -197,7 +197,7 @@ def _for_compute(policy: LanguageModel, dtype: DTypeLike) -> LanguageModel:
 def _metrics(history: Sequence[tuple[LossMetrics, tuple[Any, Any]]], loss: LossConfig) -> dict[str, float]:
     """Those of a batch's first update, but for the loss function's own, which are means in its last."""
     (first, (grad_norm, update_norm)), (last, _) = history[0], history[-1]
-    taken, tokens = sum(np.isfinite(norms[0]) for _, norms in history), max(first.tokens, 1)
+    taken, tokens = sum(np.isfinite(norms[0]) for _, norms in history), max(int(first.tokens), 1)
     metrics = {
         "loss": first.loss if loss.clip_range else first.likelihood_loss,
         "grad_norm": grad_norm,

@@ -218,7 +218,7 @@ def _training(setup: Setup, state: TrainState) -> Iterator[Program]:
                 trainer.allowed,
                 loss.params(first_update=True),
             )
-            arguments = (*given, loss.function, setup.dtype, trainer.remat)
+            arguments: tuple[Any, ...] = (*given, loss.function, setup.dtype, trainer.remat)
             beside, working = (state.optimizer, setup.tower), temporaries.step_bytes(setup, *size)
             yield Program("step", name, *size, setup.mesh, step.accumulate, arguments, beside, working)
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from cegrpo.stages.settings import method_of
 from cegrpo.runtime import files
-from cegrpo.stages.settings import method_of
 from cegrpo.runtime.errors import UserError
+from cegrpo.stages.settings import method_of
 
 TYPICAL_STEPS = 5
 SIGMA = 0.5  # Of the logarithm of a response's length.
