@@ -32,7 +32,7 @@ def png(size=(40, 30), colour="navy"):
 def group(prefix, branches, name="p", image=None, known=False, question="Find AO.", **problem):
     """`branches` are texts with their scores. A token's entropy is 0.25 in a `known` prefix, and 0.5 in a branch."""
     ids = tuple(prefix.encode())
-    start = Prompt(Problem(name, image, question, "5", **problem), ids, (0.25,) * len(ids) * known)
+    prompt = Prompt(Problem(name, image, question, "5", **problem), ids, (0.25,) * len(ids) * known)
     completions = []
     for text, score in branches:
         own = np.array([*text.encode()], np.int32)
@@ -40,7 +40,7 @@ def group(prefix, branches, name="p", image=None, known=False, question="Find AO
     rewards = np.array([score.total for _, score in branches])
     advantages = np.sign((rewards - rewards.mean()).round(9))
     texts, scores = [prefix + text for text, _ in branches], [score for _, score in branches]
-    return Group(start, completions, texts, scores, rewards.tolist()).with_advantages(advantages)
+    return Group(prompt, completions, texts, scores, rewards.tolist()).with_advantages(advantages)
 
 
 def fork(**options):

@@ -1,4 +1,3 @@
-import contextlib
 import io
 import json
 
@@ -10,6 +9,8 @@ from cegrpo.playground import diagrams, facts
 from cegrpo.playground.puzzles import puzzles_by_kind
 from cegrpo.tasks.sandbox import Sandbox
 from cegrpo.tasks.sandbox.drawing import read_drawing
+from in_process import command, refusal
+from scripted import Script, collect
 
 PLOT = "import matplotlib.pyplot as plt\nplt.plot([0, 1], [0, 2], 'r-', linewidth=9)"
 # The playground's triangle with BAC = 50 and ABC = 60, in other coordinates and another style.
@@ -74,11 +75,13 @@ def test_facts_are_found_in_any_drawing_of_them(sandbox, old, new, lost):
     assert len(scores) == 10 and {fact: score for fact, score in scores.items() if score < 1} == lost
 
 
-def test_a_judge_lists_facts_and_scores_the_render(run, quiz, cli, write_rows, sandbox, monkeypatch):
-    monkeypatch.setattr("cegrpo.tasks.sandbox.Sandbox", lambda **_: contextlib.nullcontext(sandbox))  # Saves its start.
+@pytest.mark.slow
+def test_a_judge_lists_facts_and_scores_the_render(run, quiz, write_rows):
     codes = {"1": PLOT, "2": PLOT.replace("r-", "b-"), "3": "raise ValueError('|<b>')"}
-    run.say = lambda problem, draw: f"<perception>{codes[problem.id]}</perception>" if problem.id in codes else ""
-    run.evaluate(quiz, "--limit=4")
+    script = Script(
+        lambda problem, draw: f"<perception>{codes[problem.id]}</perception>" if problem.id in codes else ""
+    )
+    folder = collect(run, script, quiz, limit=4)
 
     def reply(request):
         picture = Image.open(io.BytesIO(request.images[0]))
@@ -88,10 +91,16 @@ def test_a_judge_lists_facts_and_scores_the_render(run, quiz, cli, write_rows, s
         return f"See [1]. {json.dumps([1, 0.5] if '2. AB = 2' in request.text else [1])}" if is_red else "[2, 2]"
 
     with fake_endpoint.serve(reply) as server:
-        result = cli("fidelity", run.folder.path, f"--judge=eye,{server.url}")["benchmarks"]["quiz"]
+        result = command("fidelity", run, f"--judge=eye,{server.url}")["benchmarks"]["quiz"]
         assert (result["rendered"]["value"], result["recall"]["value"], result["unscored"]) == (0.5, 0.25, 1)
         assert result["details"][0]["scores"] == {"AB is drawn": 1, "AB = 2": 0.5}
         file = write_rows("facts.jsonl", [{"id": 1, "text": ["A is named"]}])
-        result = cli("fidelity", run.folder.path, f"--judge=eye,{server.url}", f"--facts={file}")["benchmarks"]["quiz"]
+        result = command("fidelity", run, f"--judge=eye,{server.url}", f"--facts={file}")["benchmarks"]["quiz"]
         assert (result["recall"]["value"], result["unscored"]) == (1, 3)
-    assert r"ValueError: \|\<b\>" in run.folder.read_text("benchmarks/rl-first4/fidelity.md")
+    assert r"ValueError: \|\<b\>" in (folder / "fidelity.md").read_text()
+
+
+def test_fidelity_needs_code_and_a_judge_for_its_facts(run, quiz):
+    collect(run, Script(), quiz, plain="")
+    assert "made with --plain" in refusal("fidelity", run)
+    assert "--facts needs a --judge" in refusal("fidelity", run, f"--facts={quiz}")

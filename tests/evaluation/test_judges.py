@@ -4,6 +4,8 @@ import pytest
 
 import fake_endpoint
 from cegrpo.evaluation import judges
+from in_process import command, printed, refusal
+from scripted import Script, collect, evaluate
 
 
 def flags(server):
@@ -14,9 +16,11 @@ def case(request):
     return json.loads(request.text[request.text.index("{") : request.text.rindex("}") + 1])
 
 
-def test_judges_are_asked_until_they_agree_and_paid_once(run, quiz, cli):
+def test_judges_are_asked_until_they_agree_and_paid_once(run, quiz):
     answers = {"1": "one", "2": "two", "3": "3", "4": "4", "5": "5"}
-    run.say = lambda problem, draw: f"<answer>{answers[problem.id]}</answer>" if problem.id in answers else "unclosed"
+    script = Script(
+        lambda problem, draw: f"<answer>{answers[problem.id]}</answer>" if problem.id in answers else "unclosed"
+    )
     second = {"two": ["no", "yes"], "3": ["no"] * 3, "4": [fake_endpoint.truncated("yes"), "", "yes"], "5": ["no"]}
 
     def reply(request):
@@ -25,17 +29,17 @@ def test_judges_are_asked_until_they_agree_and_paid_once(run, quiz, cli):
             return second[student].pop(0)
         return "They differ.\nVERDICT: no" if student == "5" else "**VERDICT: yes**"
 
-    assert run.evaluate(quiz)["mean"]["value"] == 0.3
-    run.evaluate(quiz, "--label=rules")
-    folder = run.folder.path / "benchmarks" / "rl"
+    assert evaluate(run, script, quiz)["mean"]["value"] == 0.3
+    evaluate(run, script, quiz, label="rules")
+    folder = run / "benchmarks" / "rl"
     with fake_endpoint.serve(reply) as server:
-        report = cli("regrade", folder, *flags(server))
-        assert cli("regrade", folder, *flags(server)) == report
+        report = command("regrade", folder, *flags(server))
+        assert command("regrade", folder, *flags(server)) == report
     assert len(server.requests) == 2 * (1 + 2 + 3 + 3 + 1)
     assert (report["mean"]["value"], report["grader"]["judges"]) == (0.4, ["a", "b"])
     agreement = {"asked": 5, "agreed_at_once": 0.4, "undecided": 1, "agreed_with_rules": 0.25}
     assert report["benchmarks"]["quiz"]["judges"] == agreement
-    assert "regrade` them alike" in cli("compare", folder, folder.parent / "rules")
+    assert "regrade` them alike" in refusal("compare", folder, folder.parent / "rules")
 
 
 def test_proofs_are_apart_without_judges(run, write_rows, tmp_path):
@@ -44,13 +48,15 @@ def test_proofs_are_apart_without_judges(run, write_rows, tmp_path):
     (tmp_path / "GeoLaux_minidata.json").write_text(json.dumps(rows))
     (tmp_path / "mini_original_images").mkdir()
     (tmp_path / "a.png").rename(tmp_path / "mini_original_images" / "a.png")
-    run.say = lambda problem, draw: "By ASA. <answer>Done</answer>"
-    result = run.evaluate(f"--benchmark=geolaux:{tmp_path}")["benchmarks"]["geolaux"]
-    assert (result["graded"], result["proofs_apart"]) == (1, 1) and "proofs" in run.page
+    script = Script(lambda problem, draw: "By ASA. <answer>Done</answer>")
+    result = evaluate(run, script, f"geolaux:{tmp_path}")["benchmarks"]["geolaux"]
+    assert (result["graded"], result["proofs_apart"]) == (1, 1) and "which are proofs" in printed("regrade", run)
     with fake_endpoint.serve(lambda request: "yes" if "By ASA" in case(request)["student"] else "no") as server:
-        result = run.evaluate(f"--benchmark=geolaux:{tmp_path}", *flags(server))["benchmarks"]["geolaux"]
+        result = command("regrade", collect(run, script, f"geolaux:{tmp_path}"), *flags(server))["benchmarks"][
+            "geolaux"
+        ]
     assert (result["graded"], result["proofs_apart"], result["accuracy"]["value"]) == (2, 0, 0.5)
-    assert {case(request)["reference"] for request in server.requests} == {"By SAS.", "5"} and len(run.calls) == 1
+    assert {case(request)["reference"] for request in server.requests} == {"By SAS.", "5"} and len(script.calls) == 1
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from cegrpo.tasks.geometry.reward import GEOMETRY
 from examples import TRACE
 from written import BAD, GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces, png
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "gpu quic background-networking component-update sync"
 HOSTILE = "\"'></div></style></script><img src=x onerror=alert(1)><script>alert(1)</script>{{ 7 * 7 }}&lt;"
 CITING = '<action type="reference">\n2: A, B, C, D = (0, 0), (8, 0), (8, 6), (0, 6)\n</action>\n'
@@ -143,7 +145,9 @@ def test_a_sweeps_page_has_each_methods_curves_and_each_runs_trees(visit, tmp_pa
     assert tab.locator(".warnings li").all_inner_texts() == [HOSTILE]
     assert HOSTILE in tab.locator("tbody th").all_inner_texts()
     for axis in ("generated tokens", "optimizer steps", "seconds"):
-        assert tab.get_by_label(f"Validation accuracy against {axis}").locator("polyline, polygon").count() == 4
+        chart = tab.get_by_alt_text(f"Validation accuracy against {axis}")
+        assert chart.evaluate("image => image.naturalWidth") > 0
+        assert chart.locator("..").locator("figcaption span").all_inner_texts() == [" GRPO 25%", f" {HOSTILE} 25%"]
     tab.locator("select").select_option(f"{HOSTILE}, seed 1")
     assert tab.locator(".chips label:visible").count() == 2
     assert "0.5/1" in tab.locator(".shown:visible header").inner_text()

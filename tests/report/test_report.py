@@ -5,17 +5,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 import written
-from cegrpo.evaluation.store import Store
-from cegrpo.report import blocks, charts, figures, fragments, page, results, tables, viewer
+from cegrpo.report import blocks, figures, fragments, page, plots, run_tables, viewer
 from cegrpo.rollout import dump
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.tasks.geometry.reward import GEOMETRY
 from cegrpo.tasks.sandbox import SandboxError
-from cegrpo.tasks.task import Rules, Task
 from examples import TRACE
+from in_process import command, refusal
+from scripted import Script, collect, write_lines
 from written import GOOD, INVALID, PREFIX, RIGHT, WRONG, fork, group, pieces
 
 
@@ -61,11 +62,11 @@ def test_a_huge_response_is_cut_short():
 def test_another_tasks_events_have_colours_and_entropies_and_its_text_is_never_run(tmp_path, monkeypatch):
     monkeypatch.setattr(viewer, "Sandbox", None)
     own = group("<step>1 + 1</step>", [("<check>2</check><answer>2</answer>", RIGHT), (TRACE, WRONG)], known=True)
-    spans = Rules(Task(instruction="", tags=["step", "check"])).spans
+    spans = Task(instruction="", tags=["step", "check"]).spans
     html = page.run(written.run(tmp_path, [[own, group("", [(TRACE, INVALID)])]], spans, task="absent.py:TASK"))
     assert re.search(r'block c1">\s*<div class="kind"><b>step</b>\s*<span[^>]*>entropy 0.250', html)
     assert re.search(r'block c0">\s*<div class="kind"><b>check</b>\s*<span[^>]*>entropy 0.500', html)
-    assert "<img" not in html
+    assert "image/webp" not in html
 
 
 def haloed(picture):
@@ -102,7 +103,7 @@ def test_where_code_cannot_be_isolated_the_page_says_so_and_has_no_figures(tmp_p
     assert viewer.shown(runs)[1].endswith("required: True")
     html = page.run(runs["True"])
     assert "figures are not drawn: isolation required: True" in html
-    assert "<img" not in html
+    assert "image/webp" not in html
 
 
 def test_a_long_run_shows_trees_from_first_to_last_within_the_limits(tmp_path, sandbox, monkeypatch):
@@ -118,29 +119,71 @@ def test_a_long_run_shows_trees_from_first_to_last_within_the_limits(tmp_path, s
     assert len(viewer.shown({"": folder}, sandbox)[0]) == 3
 
 
-def test_a_curves_points_lie_where_its_axes_say():
-    rows = [{"stage": "sft", "step": step, "loss": loss} for step, loss in [(0, 4), (5, None), (6, np.nan), (10, 1)]]
-    [chart] = charts.of_a_run(rows)
-    xs, ys = ({label: place for place, label in chart[axis]} for axis in ("xs", "ys"))
-    assert chart["lines"][0]["points"] == [(xs["0"], ys["4"]), (xs["10"], ys["1"])]
-    assert ys["4"] < ys["1"]
-    [long] = charts.of_a_run([{"stage": "sft", "step": step, "loss": step % 2} for step in range(6000)])
-    assert (len(long["lines"][0]["points"]), long["lines"][0]["last"]) == (charts.MOST_POINTS, "0.5")
+def sft_loss(losses):
+    charts = plots.of_a_run([{"stage": "sft", "step": step, "loss": loss} for step, loss in losses])
+    [chart] = [chart for chart in charts if chart.curves]
+    return chart
+
+
+def test_a_curve_has_the_finite_points_or_the_means_of_a_long_ones_stretches():
+    plots.draw(axes := Figure().subplots(), sft_loss([(0, 4), (5, None), (6, np.nan), (10, 1)]))
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[0, 4], [10, 1]]]
+    long = sft_loss((step, step % 2) for step in range(6000))
+    assert (len(long.curves[0].x), long.last_value(long.curves[0])) == (plots.MOST_POINTS, "0.5")
+
+
+def test_a_comparisons_curve_has_a_band_and_its_groups_style():
+    points = {"x": [0, 9], "mean": [0.2, 0.5], "low": [0.1, 0.4], "high": [0.3, 0.7]}
+    nothing = dict.fromkeys(("tokens", "steps", "seconds"))
+    groups = [
+        {"label": "unvalidated", "curves": {"validation": nothing, "reward": nothing}},
+        {"label": "$\\x", "curves": {"validation": nothing | {"tokens": points}, "reward": nothing}},
+    ]
+    [chart] = [chart for chart in plots.of_a_comparison(groups) if chart.curves]
+    plots.draw(axes := Figure().subplots(), chart)
+    [band] = axes.collections
+    assert {*map(tuple, band.get_paths()[0].vertices)} == {(0, 0.1), (9, 0.4), (9, 0.7), (0, 0.3)}
+    assert (chart.curves[0].style, chart.last_value(chart.curves[0])) == (1, "50%")
+    assert plots.svg(chart) == plots.svg(chart) and b"generated tokens" in plots.svg(chart)
 
 
 def test_the_benchmark_table_has_a_mean_only_where_all_benchmarks_were_run(tmp_path):
-    folder, half = Workdir(tmp_path), {"value": 0.5, "low": 0.4, "high": 0.6}
-    for label, names in (("rl", ["geoqa", "mine"]), ("sft", ["mine"]), ("ungraded", [])):
-        store = Store.labelled(folder, label)
-        store.save_manifest({})
-        if names:
-            store.write("report.json", {"benchmarks": {name: {"accuracy": half} for name in names}, "mean": half})
-    [table], cell = tables.benchmarks(folder), "50.00 (40.0 to 60.0)"
+    sources = [write_lines(tmp_path / f"{name}.jsonl", [{"question": "?", "answer": 1}]) for name in "ab"]
+    command("regrade", collect(tmp_path / "run", Script(), *sources, label="rl"))
+    command("regrade", collect(tmp_path / "run", Script(), sources[1], label="sft"))
+    collect(tmp_path / "run", Script(), *sources, label="ungraded")
+    [table], cell = run_tables.benchmarks(Workdir(tmp_path / "run")), "100.00 (20.7 to 100.0)"
     assert table.header == ["", "rl", "sft"]
-    assert table.rows == [["GeoQA", cell, ""], ["mine", cell, cell], ["Mean of 2", cell, ""]]
+    assert table.cells == [["a", cell, ""], ["b", cell, cell], ["Mean of 2", "100.00 (43.9 to 100.0)", ""]]
+
+
+def test_a_run_is_reported_without_its_own_code(tmp_path):
+    gone = f"{tmp_path}/gone.py:NAME"
+    folder = written.run(tmp_path, [[fork()]], task=gone, reward={"function": gone}, rl={"method": gone})
+    assert command("report", f"--workdir={tmp_path}") == folder.summary()
+    assert (tmp_path / "results.md").read_text().split("\n")[2:] == [
+        "| RL         |         2 |    50.0% | 100.0% |  0.800 |             |",
+        "| RL samples |         4 |    50.0% | 100.0% |  0.100 |       50.0% |",
+        "",
+    ]
+    assert Image.open(tmp_path / "results.png").format == "PNG"
+    assert "<article" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("summary.json", '{"rl": {"step": 1}}'),
+        ("summary.json", "[1]"),
+        ("metrics.jsonl", '{"stage": "rl", "step": 1, "reward": 1}\n'),
+        ("metrics.jsonl", '{"stage": "sft", "step": 1, "loss": "low"}\n'),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, file, text):
+    written.run(tmp_path, []).write_text(file, text)
+    assert f"{file} is damaged" in refusal("report", f"--workdir={tmp_path}")
 
 
 def test_a_folder_with_nothing_to_report_is_left_alone(tmp_path):
-    with pytest.raises(FileNotFoundError, match="has no results yet"):
-        results.report(Workdir(tmp_path))
+    assert "has no results yet" in refusal("report", f"--workdir={tmp_path}")
     assert not [*tmp_path.iterdir()]

@@ -4,19 +4,21 @@ import pytest
 
 import fake_endpoint
 from cegrpo.evaluation.input_ablation import read_texts
-from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.errors import DataError, UserError
+from cegrpo.synthesis.llm_client import Endpoint
+from scripted import Script, collect, evaluate
 
 
 @pytest.mark.parametrize("condition", ["code", "image+code", "description", "image+description"])
 def test_given_texts(run, quiz, write_rows, condition):
-    given = write_rows("given.jsonl", [{"id": n, "text": f"diagram {n}"} for n in range(1, 10)])
-    result = run.evaluate(quiz, f"--input={condition}", f"--given={given}")["benchmarks"]["quiz"]
-    shown = run.calls[0].problems[1]
+    given, script = write_rows("given.jsonl", [{"id": n, "text": f"diagram {n}"} for n in range(1, 10)]), Script()
+    result = evaluate(run, script, quiz, input=condition, given=given)["benchmarks"]["quiz"]
+    shown = script.asked[1]
     assert shown.question.endswith("\ndiagram 2\n\nFind x2.") and (shown.image is not None) == ("image" in condition)
     assert result["accuracy"]["value"] == 0.9 and [row["id"] for row in result["unusable"]] == ["10"]
     write_rows("given.jsonl", [{"id": 1, "text": "another"}])
-    with pytest.raises(ValueError, match="given texts of quiz have changed"):
-        run.evaluate(quiz, f"--input={condition}", f"--given={given}")
+    with pytest.raises(UserError, match="given texts of quiz have changed"):
+        collect(run, script, quiz, input=condition, given=given)
 
 
 def test_own_code_is_written_from_the_image_and_then_shown_alone(run, quiz):
@@ -25,28 +27,29 @@ def test_own_code_is_written_from_the_image_and_then_shown_alone(run, quiz):
             return f"<perception>\n1: x = {problem.id}\n</perception><answer>0</answer>" if problem.id != "4" else ""
         return f"The answer is {problem.question.partition('x = ')[2].split()[0]}."
 
-    run.say = say
-    result = run.evaluate(quiz, "--input=own_code", "--plain=Be brief.")["benchmarks"]["quiz"]
-    assert [call.instruction for call in run.calls] == [None] * 3 + ["Be brief."] * 3
+    script = Script(say)
+    result = evaluate(run, script, quiz, input="own_code", plain="Be brief.", temperature=0.5)["benchmarks"]["quiz"]
+    asked_with = [(options.plain, options.temperature) for options, _ in script.calls]
+    assert asked_with == [(None, 0)] * 3 + [("Be brief.", 0.5)] * 3
     assert result["accuracy"]["value"] == 0.9 and result["unusable"] == [{"id": "4", "reason": "it has no code"}]
 
 
 def test_a_first_stage_behind_an_endpoint(run, quiz):
-    with fake_endpoint.serve(lambda _: fake_endpoint.error(404, "no")) as server, pytest.raises(OSError, match="404"):
-        run.evaluate(quiz, "--input=code", f"--given=mistyped,{server.url}")
+    script, again = Script(), Script()
+    with fake_endpoint.serve(lambda _: fake_endpoint.error(404, "no")) as server, pytest.raises(UserError, match="404"):
+        collect(run, script, quiz, input="code", first_stage=Endpoint("mistyped", server.url))
     with fake_endpoint.serve(lambda request: "Here:\n```python\nplot()\n```") as server:
-        run.evaluate(quiz, "--input=code", f"--given=parser,{server.url}")
+        folder = collect(run, script, quiz, input="code", first_stage=Endpoint("parser", server.url))
     (request,) = server.requests  # The ten problems have one image.
     assert len(request.images) == 1 and "Find" not in request.text
-    assert run.calls[0].problems[0].question.endswith(":\nplot()\n\nFind x1.")
-    saved = run.folder.path / "benchmarks" / "rl-code" / "given.json"
-    run.evaluate(quiz, "--input=code", f"--given={saved}", "--label=again")
-    assert run.calls[3:] == run.calls[:3]
+    assert script.asked[0].question.endswith(":\nplot()\n\nFind x1.")
+    collect(run, again, quiz, input="code", given=folder / "given.json", label="again")
+    assert again.asked == script.asked
 
 
 def test_the_playground_knows_its_own_code(run):
-    run.evaluate("--benchmark=playground:test", "--limit=1", "--input=code")
-    assert "# angle BAC" in run.calls[0].problems[0].question
+    collect(run, script := Script(), "playground:test", limit=1, input="code")
+    assert "# angle BAC" in script.asked[0].question
 
 
 def test_reads_texts_as_people_save_them(tmp_path, caplog):

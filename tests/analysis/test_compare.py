@@ -6,11 +6,10 @@ import sys
 
 import pytest
 
-from cegrpo.cli.main import main
 from cegrpo.config.loading import from_dict
 from cegrpo.runtime.workdir import Workdir
-from cegrpo.stages.progress import Progress
-from cegrpo.tasks.geometry.trace import render
+from cegrpo.stages import progress
+from in_process import command, printed, refusal
 
 GRPO = {"rl.prefix_share": 0.0}
 
@@ -68,7 +67,7 @@ def rewrite(file, change):
     file.write_text("".join(json.dumps(change(json.loads(line))) + "\n" for line in file.read_text().splitlines()))
 
 
-def test_a_sweeps_runs_are_grouped_by_seed_and_named_by_method(write_run, sweep, cli):
+def test_a_sweeps_runs_are_grouped_by_seed_and_named_by_method(write_run, sweep):
     methods = [
         {},
         {"rl.prefixes": "online", "rl.batch_size": 16},
@@ -82,7 +81,7 @@ def test_a_sweeps_runs_are_grouped_by_seed_and_named_by_method(write_run, sweep,
             write_run(f"{index}-{seed}", settings, range(8 - index + seed), (0.5, 0.875 if index == 3 else 0.75))
     Workdir(sweep / "shared" / "sft-0123456789ab").create({})
     (sweep / "notes.txt").write_text("mine")
-    report = cli("compare", sweep)
+    report = command("compare", sweep)
     groups = by_label(report)
     labels = ["GRPO G=8", "CE-GRPO frozen", "CE-GRPO online", "CE-GRPO frozen random selector", "GRPO G=4"]
     assert ([*groups], report["baseline"], report["warnings"]) == (labels, "GRPO G=8", [])
@@ -90,19 +89,19 @@ def test_a_sweeps_runs_are_grouped_by_seed_and_named_by_method(write_run, sweep,
     assert [(run["rl_seed"], round(run["accuracy"] * 12)) for run in frozen["runs"]] == [(0, 8), (1, 9), (2, 10)]
     assert [frozen[key]["value"] for key in ("accuracy", "difference", "gain")] == pytest.approx([0.75, 0.25, 0.5])
     assert {*frozen["settings"]} == {key for method in methods for key in method}
-    assert cli("compare", sweep, *(path for path in sweep.iterdir() if path.is_dir())) == report
+    assert command("compare", sweep, *(path for path in sweep.iterdir() if path.is_dir())) == report
     for name in ("grpo, g=4", sweep / "4-1"):
-        assert by_label(cli("compare", sweep, f"--baseline={name}"))["GRPO G=8"]["difference"]["value"] == (
+        assert by_label(command("compare", sweep, f"--baseline={name}"))["GRPO G=8"]["difference"]["value"] == (
             pytest.approx(1 / 12)
         )
-    assert "one of 'CE-GRPO frozen', " in cli("compare", sweep, "--baseline=PPO")
+    assert "one of 'CE-GRPO frozen', " in refusal("compare", sweep, "--baseline=PPO")
 
 
-def test_curves_and_costs_count_the_harvest_and_not_validation(write_run, sweep, cli):
+def test_curves_and_costs_count_the_harvest_and_not_validation(write_run, sweep):
     harvest = {"tokens": 60, "seconds": 7}
     write_run("grpo", GRPO, harvest=harvest)  # Which it did not use.
     write_run("ce", {}, validation=(1.0, 0.875), harvest=harvest, tokens=85)
-    report = cli("compare", sweep)
+    report = command("compare", sweep)
     grpo, ce = report["groups"]
     assert grpo["spent"] == {"tokens": 400, "harvest_tokens": 0, "steps": 6, "seconds": 12}
     assert ce["spent"] == {"tokens": 400, "harvest_tokens": 60, "steps": 6, "seconds": 19}
@@ -118,11 +117,11 @@ def test_curves_and_costs_count_the_harvest_and_not_validation(write_run, sweep,
     assert ce["to_target"] == pytest.approx({"tokens": 60 + 170 * 2 / 3, "ratio": (60 + 170 * 2 / 3) / 400})
 
 
-def test_one_lucky_seed_does_not_reach_the_target_for_its_group(write_run, sweep, cli):
+def test_one_lucky_seed_does_not_reach_the_target_for_its_group(write_run, sweep):
     write_run("grpo", GRPO)
     write_run("a", {"rl.seed": 0}, validation=(0.75, 0.5))
     write_run("b", {"rl.seed": 1}, validation=(0.25, 0.75), tokens=50)
-    ce = cli("compare", sweep)["groups"][1]
+    ce = command("compare", sweep)["groups"][1]
     assert (ce["to_target"]["tokens"], [run["tokens_to_target"] for run in ce["runs"]]) == (200, [200, 200])
     assert ce["curves"]["validation"]["tokens"] == {
         "x": [0, 100, 200, 400],
@@ -131,17 +130,17 @@ def test_one_lucky_seed_does_not_reach_the_target_for_its_group(write_run, sweep
         "high": [0.25, 0.5, 0.75, 0.75],
     }
     write_run("b", {"rl.seed": 1}, validation=(0.25, 0.5))
-    ce = cli("compare", sweep)["groups"][1]
+    ce = command("compare", sweep)["groups"][1]
     assert (ce["to_target"]["tokens"], [run["tokens_to_target"] for run in ce["runs"]]) == (None, [200, None])
 
 
-def test_tuning_looks_at_validation_on_common_seeds_and_never_at_the_test(write_run, sweep, cli):
+def test_tuning_looks_at_validation_on_common_seeds_and_never_at_the_test(write_run, sweep):
     for name, method, best in (("grpo", GRPO, 1e-4), ("ce", {}, 2e-4)):
         for rate in (1e-4, 2e-4):
             right, last = (range(3), 0.75) if rate == best else (range(12), 0.625)
             write_run(f"{name}{rate}", method | {"rl.learning_rate": rate}, right, (0.5, last))
         write_run(f"{name} again", method | {"rl.learning_rate": best, "rl.seed": 1}, range(3), (0.0, 0.0))
-    groups = by_label(cli("compare", sweep, "--tune=rl.learning_rate"))
+    groups = by_label(command("compare", sweep, "--tune=rl.learning_rate"))
     assert {label: (g["settings"]["rl.learning_rate"], g["accuracy"]["value"]) for label, g in groups.items()} == {
         "GRPO": (1e-4, 0.25),
         "CE-GRPO": (2e-4, 0.25),
@@ -150,21 +149,21 @@ def test_tuning_looks_at_validation_on_common_seeds_and_never_at_the_test(write_
         (0.75, True),
         (0.625, False),
     }
-    assert "CE-GRPO learning_rate=0.0002" in by_label(cli("compare", sweep))
-    assert "but in: rl.learning_rate, rl.prefix_share" in cli("compare", sweep, "--tune=lr")
+    assert "CE-GRPO learning_rate=0.0002" in by_label(command("compare", sweep))
+    assert "but in: rl.learning_rate, rl.prefix_share" in refusal("compare", sweep, "--tune=lr")
     write_run("more", {"rl.learning_rate": 3e-4})
     assert (
         "The groups were not tuned over the same values."
-        in cli("compare", sweep, "--tune=rl.learning_rate")["warnings"]
+        in command("compare", sweep, "--tune=rl.learning_rate")["warnings"]
     )
     write_run("more", {"rl.learning_rate": 3e-4}, validation=None)
-    assert "more has no validation accuracy" in cli("compare", sweep, "--tune=rl.learning_rate")
+    assert "more has no validation accuracy" in refusal("compare", sweep, "--tune=rl.learning_rate")
 
 
-def test_a_split_by_tag_and_its_lines_against_event_count(write_run, sweep, cli):
+def test_a_split_by_tag_and_its_lines_against_event_count(write_run, sweep):
     write_run("grpo", GRPO, right=[0, 1, 2, 4, 5, 8])
     write_run("ce", {}, right=[0, 1, 2, 4, 5, 6, 8, 9, 10])
-    report = cli("compare", sweep, "--by=steps")
+    report = command("compare", sweep, "--by=steps")
     grpo, ce = report["groups"]
     assert [(part["value"], part["problems"], part["events"]) for part in report["parts"]] == [
         (n, 4, n + 2) for n in (1, 2, 3)
@@ -174,28 +173,16 @@ def test_a_split_by_tag_and_its_lines_against_event_count(write_run, sweep, cli)
         {"slope": 0.25, "intercept": -0.75, "r": 1, "p": 1 / 3, "points": 3}
     )
     assert (grpo["trends"]["gain"]["slope"], ce["trends"]["gain"]["slope"]) == pytest.approx((-0.25, 0))
-    assert "Their tags are: steps" in cli("compare", sweep, "--by=colour")
+    assert "Their tags are: steps" in refusal("compare", sweep, "--by=colour")
 
 
-def test_an_older_run_takes_its_tags_from_a_newer_and_its_events_from_its_responses(write_run, sweep, cli):
-    old = write_run("grpo", GRPO)
-    write_run("ce", {}, harvest={"tokens": 1})
-    response = render(["x"], "Go.", [("reference", "1: x")] * 2, "1")
-    for stage in ("sft", "rl"):
-        rewrite(old / f"eval/{stage}.jsonl", lambda r: {"id": r["id"], "correct": r["correct"], "response": response})
-    (old / "config.json").write_text(json.dumps({"sft": {"steps": 5}, "rl": {"steps": 4, "prefix_share": 0.0}}))
-    report = cli("compare", sweep, "--by=steps")
-    assert [(part["problems"], part["events"]) for part in report["parts"]] == [(4, 2)] * 3
-    assert report["warnings"][1:] == ["The harvest's time is unknown, and so not counted: CE-GRPO."]
-
-
-def test_runs_with_their_own_sft_models_are_paired_by_seed(write_run, sweep, cli):
+def test_runs_with_their_own_sft_models_are_paired_by_seed(write_run, sweep):
     widths = {}
     for key in ("seed", "rl.seed"):
         for seed in range(3):
             write_run(f"grpo{seed}", GRPO | {key: seed}, range(2 + 3 * seed))
             write_run(f"ce{seed}", {key: seed}, range(3 + 3 * seed))
-        report = cli("compare", sweep)
+        report = command("compare", sweep)
         widths[key] = report["groups"][1]["difference"]["high"] - report["groups"][1]["difference"]["low"]
         assert report["warnings"] == []
     assert widths["seed"] < widths["rl.seed"] / 2
@@ -212,45 +199,45 @@ def test_runs_with_their_own_sft_models_are_paired_by_seed(write_run, sweep, cli
         ({"rl.seed": 7}, {}, "same seeds"),
     ],
 )
-def test_what_is_unfair_is_said(write_run, sweep, cli, settings, options, warning):
+def test_what_is_unfair_is_said(write_run, sweep, settings, options, warning):
     write_run("grpo", GRPO)
     write_run("ce", {})
-    assert cli("compare", sweep)["warnings"] == [
+    assert command("compare", sweep)["warnings"] == [
         "One seed only, so the intervals leave out the luck of its training: GRPO; CE-GRPO."
     ]
     write_run("ce", settings, **options)
-    assert warning in " ".join(cli("compare", sweep)["warnings"])
+    assert warning in " ".join(command("compare", sweep)["warnings"])
 
 
-def test_unfinished_runs_and_repeated_seeds_are_left_out(write_run, sweep, cli):
+def test_unfinished_runs_and_repeated_seeds_are_left_out(write_run, sweep):
     write_run("a", {})
     write_run("copy", {"rl.seed": 0})
     write_run("lengthened", {"rl.steps": 8})
     (write_run("untested", GRPO) / "eval/rl.jsonl").unlink()
-    report = cli("compare", sweep)
+    report = command("compare", sweep)
     assert [len(group["runs"]) for group in report["groups"]] == [1]
     assert [warning.rpartition("/")[2] for warning in report["warnings"][:3]] == ["lengthened", "untested", "copy"]
-    assert "None of the 2 runs has finished" in cli("compare", sweep / "lengthened", sweep / "untested")
+    assert "None of the 2 runs has finished" in refusal("compare", sweep / "lengthened", sweep / "untested")
 
 
 @pytest.mark.parametrize(("best", "tests"), [(4, {"sft", "rl", "rl_blank"}), (8, {"sft"})])
-def test_a_lengthened_run_counts_only_if_its_test_is_of_its_best_weights(write_run, sweep, cli, best, tests):
+def test_a_lengthened_run_counts_only_if_its_test_is_of_its_best_weights(write_run, sweep, best, tests):
     write_run("grpo", GRPO)
     folder = Workdir(write_run("ce", {"rl.steps": 8}))
     folder.add_to_summary("rl_blank", {"step": 4})
     (folder.checkpoints("rl", "best") / str(best)).mkdir(parents=True)
-    Progress(folder, from_dict(folder.read_json("config.json"))).finish("rl")
+    progress.finish(from_dict(folder.read_json("config.json")), folder, "rl")
     assert {*folder.summary()} == tests
-    assert ("CE-GRPO" in by_label(cli("compare", sweep))) == (best == 4)
+    assert ("CE-GRPO" in by_label(command("compare", sweep))) == (best == 4)
 
 
-def test_a_run_without_rl_or_validation_is_compared_too(write_run, sweep, cli, capsys):
+def test_a_run_without_rl_or_validation_is_compared_too(write_run, sweep):
     write_run("ce", {}, validation=None)
     rewrite(write_run("sft", {"rl.steps": 0}) / "metrics.jsonl", lambda row: row | {"stage": "sft", "step": 0})
-    report = cli("compare", sweep)
+    report = command("compare", sweep)
     sft = by_label(report)["SFT"]
     assert (sft["difference"]["value"], sft["spent"]["tokens"], report["target"]) == (-0.25, 0, None)
-    assert main(["compare", str(sweep)]) == 0 and "to target" not in capsys.readouterr().out
+    assert "to target" not in printed("compare", sweep)
 
 
 @pytest.mark.parametrize(
@@ -259,25 +246,28 @@ def test_a_run_without_rl_or_validation_is_compared_too(write_run, sweep, cli, c
         ("eval/rl.jsonl", '{"id": "p0", "correct": true, "events": 0}\r\n{"id', "rl.jsonl is damaged at line 2"),
         ("eval/rl.jsonl", '{"id": "other", "correct": true, "events": 0}', "share no test problem"),
         ("eval/rl.jsonl", '{"id": "p0", "correct": "false", "events": 0}', "needs a truth value"),
-        ("eval/rl.jsonl", "[]", "ce are damaged"),
+        ("eval/rl.jsonl", "[]", "rl.jsonl is damaged at line 1"),
+        ("summary.json", '{"rl": {}}', "ce is damaged: KeyError"),
+        ("config.json", "[]", "config.json is damaged"),
         ("config.json", '{"future": 1}', "config.json cannot be used: There is no config key future"),
         ("format.json", '{"format": 2}', "upgrade it"),
     ],
 )
-def test_a_damaged_run_is_named(write_run, sweep, cli, file, text, message):
+def test_a_damaged_run_is_named(write_run, sweep, file, text, message):
     write_run("grpo", GRPO)
     (write_run("ce", {}) / file).write_text(text)
-    assert message in cli("compare", sweep)
+    assert message in refusal("compare", sweep)
 
 
-def test_bad_arguments(write_run, sweep, cli, tmp_path):
+def test_bad_arguments(write_run, sweep, tmp_path):
     run = write_run("grpo", GRPO)
-    assert "two folders or more" in cli("compare", sweep)
-    assert "is no run's folder and no sweep's" in cli("compare", run, tmp_path / "absent")
-    assert "ends in .html" in cli("compare", sweep, "--html", run)
-    assert "two evaluations" in cli("compare", sweep, f"--sft={run}")
+    assert "two folders or more" in refusal("compare", sweep)
+    assert "is no run's folder and no sweep's" in refusal("compare", run, tmp_path / "absent")
+    assert "ends in .html" in refusal("compare", sweep, "--html", run)
+    assert "two evaluations" in refusal("compare", sweep, f"--sft={run}")
 
 
+@pytest.mark.slow
 def test_the_table_and_the_page_escape_labels_and_need_no_jax(write_run, sweep):
     write_run("a", {})
     write_run("b", {"prompt.instruction": "<b>|x"}, right=range(9))
@@ -290,25 +280,23 @@ def test_the_table_and_the_page_escape_labels_and_need_no_jax(write_run, sweep):
     assert "&lt;b&gt;|x" in page and "<b>|x" not in page
 
 
-def test_margin_against_event_count_over_benchmarks(new_run, write_rows, cli):
-    """Benchmark n has n + 2 events a response. Of its four problems SFT gets 1 right, the first 4 - n, the second 4."""
-    rows = [[{"id": i, "question": f"{n} {i}", "answer": 1} for i in range(4)] for n in range(3)]
-    flags = [f"--benchmark={write_rows(f'b{n}.jsonl', own)}" for n, own in enumerate(rows)]
-    folders = {}
-    for name, right in {"sft": lambda n: 1, "grpo": lambda n: 4 - n, "ce": lambda n: 4}.items():
+def test_one_run_that_knows_the_tags_is_enough_and_an_untimed_harvest_is_said(write_run, sweep):
+    untagged = write_run("grpo", GRPO)
+    write_run("ce", {}, harvest={"tokens": 1})
+    rewrite(untagged / "eval/rl.jsonl", lambda row: row | {"tags": {}})
+    (untagged / "config.json").write_text(json.dumps({"sft": {"steps": 5}, "rl": {"steps": 4, "prefix_share": 0.0}}))
+    report = command("compare", sweep, "--by=steps")
+    assert [part["problems"] for part in report["parts"]] == [4] * 3
+    assert report["warnings"][1:] == ["The harvest's time is unknown, and so not counted: CE-GRPO."]
 
-        def say(problem, draw, right=right):
-            n, index = map(int, problem.question.split())
-            return render(["x"], "Go.", [("reference", "1: x")] * (n + 2), "1" if index < right(n) else "2")
 
-        run = new_run(name)
-        run.say, folders[name] = say, run.folder.path
-        run.evaluate(*flags)
-    report = cli("compare", folders["grpo"], folders["ce"], f"--sft={folders['sft']}")
-    study = report.pop("events")
-    assert report == cli("compare", folders["grpo"], folders["ce"])
-    assert [point["events"] for point in study["benchmarks"].values()] == [2, 3, 4]
-    slopes = {change: trend["slope"] for change, trend in study["trends"].items()}
-    assert slopes == pytest.approx({"margin": 0.25, "first_gain": -0.25, "second_gain": 0})
-    (plain := new_run("plain")).evaluate(*flags)
-    assert "valid Code-CoT" in cli("compare", folders["grpo"], folders["ce"], f"--sft={plain.folder.path}")
+@pytest.mark.parametrize("gone", [False, True])
+def test_a_runs_own_code_is_never_loaded(write_run, sweep, tmp_path, gone):
+    file = tmp_path / "mine.py"
+    if not gone:
+        file.write_text("raise RuntimeError('It ran')")
+    write_run("grpo", GRPO)
+    own = dict.fromkeys(("task", "reward.function", "rl.method", "rl.loss", "harvest.selector"), f"{file}:mine")
+    write_run("mine", own, harvest={"tokens": 60, "seconds": 7})
+    mine = by_label(command("compare", sweep))[f"{file}:mine"]
+    assert mine["spent"]["harvest_tokens"] == 60

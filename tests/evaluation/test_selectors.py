@@ -1,57 +1,49 @@
-"""The study of selectors, around a fake model whose tokens are bytes."""
+"""The study of selectors, around a scripted model whose tokens are bytes."""
 
 import json
 import re
-import types
 
 import numpy as np
 import pytest
 
-from cegrpo.analysis import selectors
 from cegrpo.credit.selectors import Selection
+from cegrpo.evaluation import selectors
 from cegrpo.report import studies
 from cegrpo.runtime.errors import DataError
+from cegrpo.tasks.geometry.reward import GEOMETRY
 from cegrpo.tasks.geometry.trace import render
-from cegrpo.tasks.spans import event_spans
-from cegrpo.types import Problem, Span
+from cegrpo.types import NO_TRUNK, Completion, Group, Problem, Score, Span
+from written import pieces
 
 EVENTS = [("reference", "1: x"), ("auxiliary", "y"), ("think", "a"), ("think", "b")]
 TRACE = render(["x"], "Go.", EVENTS, "1").encode()
 STARTS = [match.start() for match in re.finditer(b"<action|<think", TRACE)]
 
 
-def survey(starts, branches, part):
+def sample(prompts, branches, part):
     """Only a fork at event 1 of problem 0, or at event 2 of any, changes the outcome, and only in its first branch.
 
     Problem 3 is invalid. Problem 0 is unsure of events 1 and 3, and the others of events 0 and 2.
     """
     groups = []
-    for start in starts:
-        number, cut = int(start.problem.id), len(start.prefix)
-        assert bytes(start.prefix) == TRACE[:cut] and start.problem.image
+    for prompt in prompts:
+        number, cut = int(prompt.problem.id), len(prompt.prefix)
+        assert bytes(prompt.prefix) == TRACE[:cut] and prompt.problem.image
         entropies = np.zeros(len(TRACE))
         for event in (0, 2) if number else (1, 3):
             entropies[STARTS[event] + 1] = 1
         flips = cut == STARTS[2] or (number, cut) == (0, STARTS[1])
-        right = [flips and not branch for branch in range(branches)]
-        completion = types.SimpleNamespace(ids=np.array([*TRACE[cut:]]), entropies=entropies[cut:], truncated=False)
-        groups.append(
-            types.SimpleNamespace(
-                start=types.SimpleNamespace(problem=Problem(start.problem.id, None, "", "")),
-                completions=[completion] * branches,
-                responses=[TRACE.decode()] * branches,
-                scores=[types.SimpleNamespace(valid=number != 3, correct=own) for own in right],
-                rewards=[0.3 + own for own in right],
-            )
-        )
+        right = [flips and branch == 0 for branch in range(branches)]
+        scores = [Score(1.3 if correct else 0.3, valid=number != 3, correct=correct) for correct in right]
+        completion = Completion(NO_TRUNK, np.array([*TRACE[cut:]]), -entropies[cut:], entropies[cut:], False)
+        rewards = [score.total for score in scores]
+        groups.append(Group(prompt, [completion] * branches, [TRACE.decode()] * branches, scores, rewards))
     return groups
 
 
 def resample(*numbers):
     problems = [Problem(str(number), b"image", "?", "1") for number in numbers]
-    return selectors.resample(
-        survey, lambda ids: event_spans([bytes([i]) for i in ids]), problems, 4, Selection(1, 0), 0
-    )
+    return selectors.resample(sample, lambda ids: GEOMETRY.spans(pieces(ids)), problems, 4, Selection(1, 0), 0)
 
 
 def test_the_figures_are_the_hand_worked_ones():
@@ -86,5 +78,5 @@ def test_without_an_oracle_or_without_a_valid_trace():
 
 def test_an_event_at_the_very_start_is_no_candidate():
     spans = [Span("think", 0, 9), Span("think", STARTS[2], STARTS[3])]
-    (trace,) = selectors.resample(survey, lambda ids: spans, [Problem("1", b"image", "?", "1")], 4, Selection(), 0)
+    (trace,) = selectors.resample(sample, lambda ids: spans, [Problem("1", b"image", "?", "1")], 4, Selection(), 0)
     assert [fork.tokens for fork in trace.forks.values()] == [4 * (len(TRACE) - STARTS[2])]

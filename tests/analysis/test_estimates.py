@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 
 from cegrpo.analysis import estimates
-from cegrpo.evaluation import statistics
+from cegrpo.evaluation import stats
 
 
 def coverage(seeds, problems, luck, fit, trials, rng):
@@ -21,8 +21,8 @@ def coverage(seeds, problems, luck, fit, trials, rng):
     for _ in range(trials):
         terms = [(1, (problems,)), (fit, (2, 1, problems)), (luck, (2, seeds, 1)), (0.5, (2, seeds, problems))]
         ours, theirs = (skills[:, None, None] + sum(rng.normal(0, *term) for term in terms) > 0).astype(float)
-        alone = statistics.difference((i, lead, 1) for i, lead in enumerate(ours.mean(0) - theirs.mean(0)))
-        found = estimates.accuracy(ours), estimates.difference(ours, theirs), vars(alone)
+        alone = stats.difference((i, lead, 1) for i, lead in enumerate(ours.mean(0) - theirs.mean(0)))
+        found = estimates.accuracy(ours), estimates.difference(ours, theirs), alone
         wanted = truths[0], truths[0] - truths[1], truths[0] - truths[1]
         held.append([own["low"] <= truth <= own["high"] for own, truth in zip(found, wanted, strict=True)])
     return np.mean(held, axis=0)
@@ -37,22 +37,15 @@ def test_intervals_cover_the_truth_whichever_noise_is_larger(seeds, luck, fit):
 
 def test_the_seeds_margin_is_welchs_or_the_paired_one_and_a_lone_run_adds_none():
     ours, theirs = ((np.arange(50) < np.array(right)[:, None]).astype(float) for right in ([30, 35, 43], [20, 26, 31]))
-    alone = statistics.difference((i, lead, 1) for i, lead in enumerate(ours.mean(0) - theirs.mean(0)))
+    alone = stats.difference((i, lead, 1) for i, lead in enumerate(ours.mean(0) - theirs.mean(0)))
     tests = {
         False: scipy.stats.ttest_ind(ours.mean(1), theirs.mean(1), equal_var=False),
         True: scipy.stats.ttest_rel(ours.mean(1), theirs.mean(1)),
     }
     for paired, test in tests.items():
-        margin = math.hypot(test.confidence_interval().high - 31 / 150, alone.high - 31 / 150)
+        margin = math.hypot(test.confidence_interval().high - 31 / 150, alone["high"] - 31 / 150)
         assert estimates.difference(ours, theirs, paired)["high"] == pytest.approx(31 / 150 + margin)
-    assert estimates.accuracy(ours[:1]) == pytest.approx(vars(statistics.rate((i, i < 30, 1) for i in range(50))))
-
-
-def test_a_ratios_interval_covers_the_truth():
-    rng = np.random.default_rng(0)
-    found = [estimates.ratio(rng.gamma(4, 75, 200), rng.binomial(2, 0.15, 200)) for _ in range(400)]
-    assert 0.92 <= np.mean([own["low"] <= 1000 <= own["high"] for own in found]) <= 0.98
-    assert estimates.ratio([5, 7], [0, 0]) is None
+    assert estimates.accuracy(ours[:1]) == pytest.approx(stats.rate((i, i < 30, 1) for i in range(50)))
 
 
 def test_a_line_is_least_squares_with_an_exact_permutation_test():

@@ -8,6 +8,7 @@ from PIL import Image
 
 from cegrpo.report import fragments
 from cegrpo.rollout import dump
+from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.tasks.geometry.reward import GEOMETRY
 from examples import TRACE
@@ -36,33 +37,11 @@ def test_events_count_characters_and_have_their_tokens_mean_entropy(known, of_pr
 def test_where_a_branchs_tokens_differ_in_credit_each_event_has_its_own():
     whole = group("", [(TRACE, RIGHT)])
     credit = np.where(np.arange(len(TRACE.encode())) < len(PREFIX.encode()), -0.5, 0.75)
-    tree = dump.record(dataclasses.replace(whole, credit=[credit]), pieces, GEOMETRY.spans)
+    tree = dump.record(whole.with_advantages([credit]), pieces, GEOMETRY.spans)
     assert [event["advantage"] for event in tree["branches"][0]["events"]] == [-0.5, 0.75, 0.75, 0.75, 0.75]
     assert "advantage -0.50" in fragments.tree(tree)
     even = dump.record(fork(), pieces, GEOMETRY.spans)
     assert {event["advantage"] for event in even["branches"][0]["events"]} == {None}
-
-
-def test_the_first_formats_keys_are_kept_and_its_files_open(tmp_path):
-    folder, [new] = saved(tmp_path, [group(PREFIX, [(GOOD, RIGHT), ("<think>a", INVALID)])])
-    old = {key: new[key] for key in ("problem", "question", "reference", "prefix")}
-    old["branches"] = [{key: b[key] for key in ("text", "reward", "advantage", "score")} for b in new["branches"]]
-    assert (old["prefix"], old["branches"][0]["text"]) == (PREFIX.splitlines(), GOOD.splitlines())
-    assert [(b["reward"], b["advantage"]) for b in old["branches"]] == [(1.3, 1), (-1, -1)]
-    folder.save_trees(2, [old])
-    [loaded] = dump.load(folder, 2)
-    assert [branch["response"] for branch in loaded["branches"]] == [TRACE, PREFIX + "<think>a"]
-    assert (loaded["fork"], loaded["outcome_changed"]) == (len(PREFIX), True)
-    assert dump.load(folder, 1) == [new]
-
-
-@pytest.mark.parametrize("early", [1, 2])
-def test_an_old_fork_inside_a_line_is_joined_without_a_newline(tmp_path, early):
-    at = len(PREFIX) - early  # A tokenizer may join the ">" and the newline that follow an event to the next tag.
-    folder, [tree] = saved(tmp_path, [group(TRACE[:at], [(TRACE[at:], RIGHT)])])
-    del tree["format"], tree["fork"], tree["branches"][0]["response"]
-    folder.save_trees(1, [tree])
-    assert dump.load(folder, 1)[0]["branches"][0]["response"] == TRACE
 
 
 def test_forks_and_ordinary_groups_take_turns_and_one_is_tied(tmp_path):
@@ -103,12 +82,36 @@ def test_a_diagram_of_16_bits_keeps_its_greys():
         ('[{"format": 3}]', "has format 3, and this cegrpo reads 2"),
         ("[{}]", "000001.json is damaged: KeyError"),
         ('{"a": 1}', "000001.json is damaged"),
-        ('[{"prefix": [], "branches": []}]', "no branches"),
+        ('[{"format": 2}]', "000001.json is damaged"),
         ("[{", "000001.json is damaged"),
     ],
 )
 def test_newer_and_damaged_files_are_refused(tmp_path, content, message):
     folder = Workdir(tmp_path)
     folder.write_text("trees/000001.json", content)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         dump.load(folder, 1)
+
+
+@pytest.mark.parametrize(("damage", "message"), [({"branches": []}, "no branches"), ({"fork": "7"}, "fork cannot be")])
+def test_a_tree_that_cannot_be_shown_is_refused(tmp_path, damage, message):
+    folder, [tree] = saved(tmp_path, [fork()])
+    folder.save_trees(1, [tree | damage])
+    with pytest.raises(UserError, match=message):
+        dump.load(folder, 1)
+
+
+def test_a_tree_loads_as_it_was_saved(tmp_path):
+    folder, [tree] = saved(tmp_path, [group(PREFIX, [(GOOD, RIGHT), ("<think>a", INVALID)])])
+    assert (tree["prefix"], tree["branches"][0]["text"]) == (PREFIX.splitlines(), GOOD.splitlines())
+    assert [branch["response"] for branch in tree["branches"]] == [TRACE, PREFIX + "<think>a"]
+    assert [(branch["reward"], branch["advantage"]) for branch in tree["branches"]] == [(1.3, 1), (-1, -1)]
+    assert (tree["fork"], tree["outcome_changed"]) == (len(PREFIX), True)
+    assert dump.load(folder, 1) == [tree]
+
+
+def test_the_terms_of_a_users_reward_are_saved_and_shown_where_there_are_any(tmp_path):
+    folder, _ = saved(tmp_path, [dataclasses.replace(fork(), reward_terms=[{"brevity": 0.25}, {}])])
+    [tree] = dump.load(folder, 1)
+    assert [branch["score"].get("terms") for branch in tree["branches"]] == [{"brevity": 0.25}, None]
+    assert "brevity 0.25" in fragments.tree(tree)
