@@ -50,6 +50,7 @@ def collect(run, script, *sources, label=None, task="", writes=True, **options):
     """Saves the responses in the folder `run`, as those of its RL stage. Gives the evaluation's folder."""
     options, workdir = BenchmarkOptions(**options), Workdir(run, writes)
     suites = read_suites([str(source) for source in sources], options)
+    workdir.create({})
     store = EvaluationStore.labelled(workdir, label or options.label("rl"))
     scoring = {"task": task, "tolerance": 0.01, "sandbox": {"workers": 1, "require_isolation": False}}
     model = EvaluatedModel(script.sample, {"step": script.step}, script.chunk_size)

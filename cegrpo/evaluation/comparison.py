@@ -24,7 +24,8 @@ def compare_evaluations(first: EvaluationStore, second: EvaluationStore) -> dict
             f"{first.path} was graded with {grader} and {second.path} with {other_grader}: `cegrpo regrade` them alike"
         )
 
-    results, differences = {}, []
+    results: dict[str, dict[str, Any]] = {}
+    differences = []
     for name in first_rows:
         if name not in second_rows:
             continue

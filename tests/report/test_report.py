@@ -14,6 +14,7 @@ from cegrpo.rollout import dump
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.tasks.geometry.reward import GEOMETRY
 from cegrpo.tasks.sandbox import SandboxError
+from cegrpo.tasks.task import Task
 from examples import TRACE
 from in_process import command, refusal
 from scripted import Script, collect, write_lines
