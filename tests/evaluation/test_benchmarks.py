@@ -177,7 +177,6 @@ def test_the_runs_task_grades_with_each_problems_metadata_and_without_the_data(r
     assert command("regrade", folder)["mean"]["value"] == 0  # By geometry's rules.
 
 
-@pytest.mark.slow
 def test_a_prepared_benchmark_keeps_its_name_its_version_and_the_choices_in_its_image(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     problem = Problem("1", None, "See the image.", "B", metadata={"choices_in_image": ["30", "40"]})

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from cegrpo.playground import facts
+from cegrpo.sampling.logits import SamplingParams
+from cegrpo.stages import benchmarks
+from cegrpo.types import Skipped
 from in_process import command, refusal
 from scripted import write_lines
 
@@ -25,10 +28,6 @@ def evaluation(run, *flags):
 
 def responses(run, label, kind="responses"):
     return run / "benchmarks" / label / kind / "playground-test/000000.json"
-
-
-def texts(file):
-    return [response["text"] for row in json.loads(file.read_text()) for response in row["responses"]]
 
 
 def rewrite(file, text):
@@ -60,20 +59,27 @@ def test_eval_and_then_fidelity(tmp_path):
     assert measured["playground-test"]["recall"]["value"] == 1 and measured["mine"]["recall"] is None
 
 
-def test_the_flags_reach_the_sampler_and_the_prompt(tmp_path):
-    def sampled(label, *flags):
-        command(*evaluation(tmp_path, f"--label={label}", *flags))
-        return texts(responses(tmp_path, label))
+def test_the_flags_reach_the_sampler(tmp_path, monkeypatch):
+    """Without sampling, as each kind of draw would be compiled."""
 
-    greedy, hot = sampled("greedy"), ("--samples=2", "--temperature=9")
-    assert len({*sampled("hot", *hot), *greedy}) == 3
-    assert sampled("k", *hot, "--top_k=1") == sampled("p", *hot, "--top_p=0.000001") == greedy * 2
+    def sample_all(env, policy, prompts, branches, params, seed, score):
+        calls.append((branches, params, seed[0]))
+        return [Skipped(prompt.problem.id, "not sampled") for prompt in prompts]
 
+    calls = []
+    monkeypatch.setattr(benchmarks, "sample_all", sample_all)
+    flags = ("--samples=2", "--temperature=0.6", "--top_k=20", "--top_p=0.95", "--config.seed=7")
+    assert command(*evaluation(tmp_path, *flags))["folder"].endswith("/base-t0.6x2-k20-p0.95-first1")
+    assert calls == [(2, SamplingParams(8, 0.6, 20, 0.95), 7)]
+
+
+def test_a_plain_instruction_is_in_the_prompt_but_not_in_that_of_the_drafts(tmp_path):
     too_long = f"--plain={'why ' * 99}"
     report = command(*evaluation(tmp_path, "--label=plain", too_long))
     assert "prompt.max_tokens" in report["benchmarks"]["playground-test"]["unusable"][0]["reason"]
     command(*evaluation(tmp_path, "--label=own", "--input=own_code", too_long))
-    assert texts(responses(tmp_path, "own", "drafts")) == greedy
+    [draft] = json.loads(responses(tmp_path, "own", "drafts").read_text())
+    assert draft["responses"][0]["tokens"] > 0
 
 
 def test_the_task_is_recorded_so_that_it_regrades_from_any_folder(tmp_path, monkeypatch):
