@@ -17,6 +17,7 @@ MOST_MARKED_POINTS = 12
 _COLOURS = ("#1c84c6", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
 _DASHES = ((), (3.5, 1.5), (1, 1), (4.5, 1, 1, 1), (2, 2.5))
 _GREY = "#7a838d"
+_ALL_SHARES = (-0.02, 1.02)  # With room for a line at 0 or at 1.
 
 # Each chart's stage and title, whether it shows shares, and the metric of each of its curves.
 _OF_A_RUN = (
@@ -98,6 +99,9 @@ def draw(axes: Axes, chart: Chart) -> None:
         axes.plot(curve.x, curve.mean, label=curve.label, color=curve.colour, linestyle=style, marker=marker, ms=4)
         if curve.low:
             axes.fill_between(curve.x, curve.low, curve.high, color=curve.colour, alpha=0.15, linewidth=0)
+    values = {value for curve in chart.curves for value in (*curve.mean, *curve.low, *curve.high)}
+    if chart.shares and len(values) == 1:  # Matplotlib would centre a level line, and show shares below 0.
+        axes.set_ylim(_ALL_SHARES)
     axes.set_xlabel(chart.x_label, color=_GREY)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -130,7 +134,7 @@ def png(accuracies: Mapping[str, float], charts: Sequence[Chart]) -> bytes:
         draw(axes, chart)
         axes.set_title(title)
         if chart.shares:
-            axes.set_ylim(0, 1.02)
+            axes.set_ylim(_ALL_SHARES)
         if chart.curves:
             axes.legend(frameon=False)
     figure.savefig(file, format="png", dpi=110)
@@ -138,7 +142,7 @@ def png(accuracies: Mapping[str, float], charts: Sequence[Chart]) -> bytes:
 
 
 def _style(axes: Axes, shares: bool) -> None:
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if shares:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_axisbelow(True)
