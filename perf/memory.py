@@ -37,14 +37,7 @@ def reward(response: str, problem: Any, score: Any) -> float:
 
 
 def live_bytes() -> int:
-    """In all device arrays. A view into another array adds nothing."""
-    arrays = [array for array in jax.live_arrays() if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)]
-    shards = [shard.data for array in arrays for shard in array.addressable_shards]
-    total = counted_to = 0
-    for start, size in sorted((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards):
-        total += max(start + size - max(start, counted_to), 0)
-        counted_to = max(counted_to, start + size)
-    return total
+    return sum(array.nbytes for array in jax.live_arrays())
 
 
 def watch(steps: int) -> np.ndarray:

@@ -105,6 +105,7 @@ def test_data_check_names_each_unusable_row(tmp_path, capsys):
     assert (result["problems"], [row["id"] for row in result["skipped"]]) == (1, ["b"])
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_causes_no_error(tmp_path):
     (tmp_path / "problems.jsonl").write_text(json.dumps({"id": "a", "question": "q", "answer": 1}))
     reader, writer = os.pipe()

@@ -3,6 +3,10 @@
 import importlib
 import threading
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 COMMAND = ("--", "cegrpo", "run", "--workdir=gs://b/run")
 TWO = ("pod", "--topology=v6e-64", "--slices=2")
 

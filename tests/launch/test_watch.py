@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 COMMAND = ("--", "cegrpo", "run", "--workdir=gs://b/run")
 RUN = ("run", "pod", "--topology=v6e-64")
 

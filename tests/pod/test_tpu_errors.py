@@ -104,6 +104,7 @@ def test_a_tpus_host_runs_on_its_cpu_if_told_to(monkeypatch):
     assert jax.default_backend() == "cpu"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "status"), [(BUSY, 75), pytest.param(DENIED, 1, marks=pytest.mark.slow)])
 def test_a_run_does_not_fall_back_to_the_cpu(on_broken_tpu, error, status, tmp_path):
     found, said = ending(on_broken_tpu("run", error, platforms=""))

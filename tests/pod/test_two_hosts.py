@@ -10,13 +10,18 @@ import safetensors.numpy
 
 from cegrpo.runtime.workdir import Workdir
 from commands import before_rl, pod, saved_arrays, untimed
+from lowered import lowered, on_part_of_the_mesh
 
 pytestmark = pytest.mark.slow
 HALF_TIE = "import zlib\ndef reward(text, problem, score): return score.total * (zlib.crc32(problem.id.encode()) % 2)"
 
 
-def on_two_hosts(cli, *arguments):
-    processes = [cli.start(*arguments, **own) for own in pod(hosts=2, devices=2)]
+def on_two_hosts(cli, *arguments, devices=2, programs=None):
+    """Each host writes the programs that it lowers in a folder of its own, under `programs`."""
+    processes = [
+        cli.start(*arguments, JAX_DUMP_IR_TO=str(programs / str(host)) if programs else "", **own)
+        for host, own in enumerate(pod(hosts=2, devices=devices))
+    ]
     try:
         return [cli.finish(process) for process in processes]
     finally:
@@ -47,15 +52,33 @@ def runs(cli, smoke, tmp_path_factory):
     cli("run", f"--workdir={one.path}")
 
     Workdir(root / "two").create(config)
-    first, second = on_two_hosts(cli, "run", f"--workdir={root / 'two'}", "--config.train.tokens_per_device=384")
+    first, second = on_two_hosts(
+        cli, "run", f"--workdir={root / 'two'}", "--config.train.tokens_per_device=384", programs=root / "programs"
+    )
     assert (first, second) == (Workdir(root / "two").summary(), None)
-    return types.SimpleNamespace(one=root / "one", two=root / "two")
+    return types.SimpleNamespace(one=root / "one", two=root / "two", programs=root / "programs")
 
 
 def test_the_losses_prefixes_and_weights_are_the_same_though_a_host_has_only_tied_groups(runs):
     assert any(row.get("tied") == 0.5 and row["updates"] == 1 for row in untimed(runs.two))
     assert (runs.two / "prefixes.json").read_text() == (runs.one / "prefixes.json").read_text()
     assert_alike(runs.two, runs.one)
+
+
+def test_no_program_runs_on_part_of_the_mesh(runs):
+    for host in runs.programs.iterdir():
+        names = ("run_tower", "reshard", "prefill", "decode", "accumulate", "update")
+        assert {(f"jit_{name}", 4) for name in names} <= lowered(host)
+        assert on_part_of_the_mesh(host) == []
+    assert len([*runs.programs.iterdir()]) == 2
+
+
+def test_a_replica_that_spans_both_hosts_answers_as_one_host_does(cli, runs, tmp_path):
+    workdir = Workdir(shutil.copytree(runs.one, tmp_path / "run"))
+    workdir.write_json("summary.json", {name: entry for name, entry in workdir.summary().items() if name != "rl"})
+    (tmp_path / "run/eval/rl.jsonl").unlink()
+    on_two_hosts(cli, "eval", f"--workdir={workdir.path}", "--config.sampler.tensor=2", devices=1)
+    assert (tmp_path / "run/eval/rl.jsonl").read_text() == (runs.one / "eval/rl.jsonl").read_text()
 
 
 def test_seven_problems_on_two_hosts_count_once_each(runs):
@@ -72,8 +95,9 @@ def test_one_host_resumes_the_run_of_two(cli, runs, tmp_path):
     assert_alike(two, one)
 
 
-def test_two_hosts_restore_the_run_of_one_and_export_it_to_a_bucket(smoke, cli, store):
-    first, _ = on_two_hosts(cli, "export", f"--workdir={smoke}", f"--out={store.url}/model")
+def test_two_hosts_restore_the_run_of_one_and_export_it_to_a_bucket(smoke, cli, store, tmp_path):
+    first, _ = on_two_hosts(cli, "export", f"--workdir={smoke}", f"--out={store.url}/model", programs=tmp_path)
+    assert ("jit__gathered", 4) in lowered(tmp_path / "0") and on_part_of_the_mesh(tmp_path / "0") == []
     assert first == {"folder": f"{store.url}/model"}
     exported = safetensors.numpy.load(store.objects["model/model.safetensors"])
     saved = saved_arrays(smoke, "rl", "best")["decoder-layers-mlp-up_proj-weight"]

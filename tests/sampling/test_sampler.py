@@ -57,7 +57,7 @@ def test_greedy_tokens_are_the_likeliest_of_a_full_pass(world):
         np.testing.assert_array_equal(completion.ids, expected.argmax(-1))
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_sampled_logprobs_and_entropies_equal_a_full_pass_through_refills(world, devices):
     requests, mesh = ragged(world), make_mesh(devices=jax.devices()[:devices])
     policy = jax.device_put(world.policy, shardings(world.policy, mesh))
@@ -70,6 +70,7 @@ def test_sampled_logprobs_and_entropies_equal_a_full_pass_through_refills(world,
             assert len(completion.ids) == request.max_new_tokens or not completion.truncated
 
 
+@pytest.mark.slow
 def test_a_branchs_tokens_do_not_depend_on_its_batch(world):
     requests = ragged(world)
     together = sampler(world).sample(requests, WARM)
@@ -82,7 +83,13 @@ def test_a_branchs_tokens_do_not_depend_on_its_batch(world):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"draft_tokens": 0}, {"slots": 1}, {"slots": 64, "draft_tokens": 6}, {"kernel": "pallas"}]
+    "sizes",
+    [
+        {"draft_tokens": 0},
+        pytest.param({"slots": 1}, marks=pytest.mark.slow),
+        pytest.param({"slots": 64, "draft_tokens": 6}, marks=pytest.mark.slow),
+        pytest.param({"kernel": "pallas"}, marks=pytest.mark.slow),
+    ],
 )
 def test_drafts_slots_and_the_kernel_change_no_sample(world, sizes):
     expected = sampler(world).sample(ragged(world), WARM)
@@ -95,6 +102,7 @@ def test_drafts_slots_and_the_kernel_change_no_sample(world, sizes):
     assert tokens_per_pass == 1 if sizes.get("draft_tokens") == 0 else tokens_per_pass > 1.5
 
 
+@pytest.mark.slow
 def test_with_too_few_pages_branches_wait_or_are_prefilled_again_and_no_sample_changes(world):
     requests = [Request(trunk, 2, (index,)) for index, trunk in enumerate(world.trunks)]
     sizes, decoding = {"prompt_tokens": 64, "response_tokens": 160}, SamplingParams(160, temperature=0.7)
@@ -173,6 +181,7 @@ def test_every_stop_id_ends_a_response_and_is_part_of_it(world):
     assert stopped[-1].truncated
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_near_float32(world):
     for (completion,) in sampler(world, dtype=jnp.bfloat16).sample([Request(trunk) for trunk in world.trunks], GREEDY):
         assert_matches_a_full_pass(world, completion, 1.0, tolerance=0.15)

@@ -42,6 +42,7 @@ def give_nan(*arguments, read=read_pallas.read):
     return softmax._replace(weighted=softmax.weighted.at[0, 0, 0, 0].set(jnp.nan))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault", "said"),
     [

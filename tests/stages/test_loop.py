@@ -157,9 +157,10 @@ def test_checkpoint_format_1_keeps_its_names_and_restores_onto_another_mesh(worl
         policy = jax.tree.map(jnp.copy, policy)
         return TrainState(policy, optax.ScaleByAdamState(jnp.int32(3), *jax.tree.map(jnp.copy, (policy, policy))))
 
-    with Loop(Workdir(tmp_path), "sft", plan(steps=1), None) as loop:
+    workdir = Workdir(tmp_path)
+    with Loop(workdir, "sft", plan(steps=1), None) as loop:
         loop.record(1, state_of(world.policy), {})
-    with Loop(Workdir(tmp_path), "sft", plan(steps=1), None) as loop:
+    with Loop(workdir, "sft", plan(steps=1), None) as loop:
         zeros = jax.tree.map(jnp.zeros_like, world.policy)
         restored = loop.resume(state_of(jax.device_put(zeros, shardings(zeros, make_mesh(1, 2, 2)))))
     jax.tree.map(np.testing.assert_array_equal, restored, state_of(world.policy))

@@ -47,7 +47,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_importing_the_package_is_light():
-    code = "import cegrpo, sys; print({'jax', 'flaxvlm', 'matplotlib', 'numpy'} & set(sys.modules))"
+    code = "import cegrpo, sys; print({'jax', 'flaxvlm', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

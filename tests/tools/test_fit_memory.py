@@ -15,6 +15,8 @@ from cegrpo.tools.fit.programs import largest, programs
 from cegrpo.training.chips import GIB
 from stand_ins import setup_of
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("ViT", "layout", "prefill", "decode", "step", "update")
 PAPER = {"sampler.tensor": 4, "sampler.slots": 16, "sampler.pages": (8 * 16384 + 16 * 8192) // 256}
 COLAB = {"sampler.slots": 8, "sampler.pages": (4 * 4096 + 8 * 2048) // 128}

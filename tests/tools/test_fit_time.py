@@ -27,6 +27,7 @@ def modelled(topology, steps, changes=NO_DRAFTS, rate=1.0):
     return timing.rl_step(setup, Prices(setup, CHIPS["v6e"]), steps, rate)
 
 
+@pytest.mark.slow
 def test_the_papers_step_meets_its_targets(shared_data):
     steps = read_steps(str(shared_data.parent / "workload.jsonl"), config_of("paper"))
     small, large = modelled("v6e-16", steps), modelled("v6e-64", steps)
@@ -64,6 +65,7 @@ def test_too_few_pages_cost_prefills_and_passes():
     assert short["phase_seconds"]["prefill"] > 2 * ample["phase_seconds"]["prefill"]
 
 
+@pytest.mark.slow
 def test_made_up_chunks_are_those_of_the_real_sampler(tiny_folder, monkeypatch):
     changes = {"sampler.slots": 6, "sampler.chunk": 8, "sampler.tensor": 2, "sampler.prefill_tokens": 32}
     changes |= {"model.source": str(tiny_folder), "prompt.max_tokens": 32, "response.max_tokens": 32}

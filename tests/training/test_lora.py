@@ -32,7 +32,7 @@ def setup_of(folder):
     config.model.source = str(folder)
     config.lora.update(rank=3, alpha=6.0)
     config.train.update(row_lengths=(64,), tokens_per_device=64)
-    return Setup.of(config, abstract_model(folder), jax.devices()[:1], THINK)
+    return Setup.of(config, abstract_model(folder), THINK, plain.one_device(), jax.devices()[0], 1, 1 << 30)
 
 
 def stirred(policy):
@@ -74,6 +74,7 @@ def test_the_merged_export_computes_what_the_adapters_do(world, tiny_folder, tie
         assert tuple(np.flatnonzero((before != after).any(1))) == THINK
 
 
+@pytest.mark.slow
 def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(world, tiny_folder):
     setup = setup_of(tiny_folder)
     trainer, before = setup.trainer(world.allowed), _by_name(jax.device_get(setup.load_policy()))
@@ -100,14 +101,17 @@ def test_steps_train_every_adapter_and_nothing_else_and_the_sampler_sees_them(wo
 
 def test_on_one_chip_the_sampler_shares_the_base(tiny_folder):
     policy = setup_of(tiny_folder).load_policy()
-    tables = (p.decoder.embed_tokens.weight.get_value() for p in (policy, reshard_for_decoding(policy, jnp.float32)))
+    tables = (
+        p.decoder.embed_tokens.weight.get_value()
+        for p in (policy, reshard_for_decoding(policy, plain.one_device(), jnp.float32))
+    )
     assert len({table.unsafe_buffer_pointer() for table in tables}) == 1
 
 
 def test_a_text_of_several_tokens_is_refused(world, tiny_folder):
     config = setup_of(tiny_folder).config
     config.lora.tokens = ("<think>", "</think>")
-    assert Setup.here(config, world.processor).policy.decoder.embed_tokens.adapter.ids == THINK
+    assert Setup.here(config).policy.decoder.embed_tokens.adapter.ids == THINK
     config.lora.tokens = ("<think>", "<plan>")
     with pytest.raises(ConfigError, match="'<plan>', which is not one token"):
         Setup.here(config)

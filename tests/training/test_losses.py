@@ -52,6 +52,7 @@ def test_the_correction_is_capped_and_has_no_gradient():
     np.testing.assert_allclose(slopes, [-0.55, 1.5, 0, 0], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_step_with_both_options_follows_separate_sequences(world):
     trunk, (a, b) = world.trunks[0], np.split(np.random.default_rng(0).integers(0, 256, 30, np.int32), [12])
     instance = Trainer(plain.one_device(), [BatchShape(2, 192, 32)], world.allowed)

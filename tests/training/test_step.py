@@ -109,7 +109,7 @@ def fresh(instance, world, dtype=jnp.float32):
         ((1, 1, 1), SHAPE, 1),
         ((1, 1, 1), BatchShape(1, 80, 16), 5),  # Trees are split, and their trunks repeated.
         ((1, 2, 2), SHAPE, 1),
-        ((2, 2, 1), BatchShape(4, 80, 16), 2),
+        pytest.param((2, 2, 1), BatchShape(4, 80, 16), 2, marks=pytest.mark.slow),
     ],
 )
 def test_packed_trees_give_the_formulas_loss_and_gradient(world, groups, expected, mesh, shape, micro_batches):
@@ -142,6 +142,7 @@ def test_keeping_tied_groups_changes_nothing(world, groups, expected):
     assert_close(gradients(trainer(world), world.policy, [tied, *weigh(groups)])[0], expected)
 
 
+@pytest.mark.slow
 def test_chunked_logprobs_without_remat_change_nothing(world, groups, expected, monkeypatch):
     monkeypatch.setattr("cegrpo.training.logprobs.LOGITS_PER_ROW", 32 * len(world.allowed))
     assert_close(gradients(trainer(world, remat=False), world.policy, weigh(groups))[0], expected)
@@ -169,6 +170,7 @@ def test_a_deep_tree_equals_its_paths(world, shape):
     assert_close(got, (want.loss, want.gradients))
 
 
+@pytest.mark.slow
 def test_sampled_logprobs_equal_the_trainers_and_the_gap_is_measured(world):
     trunks = [*world.trunks, world.trunks[1].extend(np.arange(9, dtype=np.int32))]
     sampler = Sampler(
@@ -211,6 +213,7 @@ def test_the_update_is_clipped_adamw(world, groups):
         np.testing.assert_allclose(got, want, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
     instance, trees = trainer(world), weigh(groups)
     state, metrics = train_step(instance, fresh(instance, world), trees, RL, 1e-3, updates=2)
@@ -223,6 +226,7 @@ def test_an_all_tied_batch_and_a_non_finite_one_take_no_step(world, groups):
         jax.tree.map(np.testing.assert_array_equal, state, before)
 
 
+@pytest.mark.slow
 def test_bfloat16_training_on_a_mesh_keeps_sharded_float32_state_and_small_steps(world, groups):
     instance = trainer(world, make_mesh(1, 2, 2), dtype=jnp.bfloat16)
     state, _ = train_step(instance, fresh(instance, world, jnp.bfloat16), weigh(groups), RL, 1e-6)
@@ -259,6 +263,7 @@ def test_any_optax_transformation_gets_the_clipped_gradient_and_the_steps_rate(w
         np.testing.assert_allclose(got, was - scale * gradient, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_users_loss_gets_the_entropies_with_their_gradient_and_its_metrics_are_means(world, groups):
     def bonus(tokens, settings):
         return -tokens.scales * tokens.entropies, {"entropy": tokens.entropies}
@@ -281,4 +286,4 @@ def test_a_users_loss_gets_the_entropies_with_their_gradient_and_its_metrics_are
     np.testing.assert_allclose(sums.loss, value, rtol=1e-5)
     assert_close(sums, (sums.loss, gradient))
     _, metrics = train_step(instance, fresh(instance, world), trees, loss, 0.0)
-    assert metrics["loss/entropy"] == pytest.approx(-2 * value / len(completion.ids), rel=1e-5)
+    assert metrics["loss/entropy"] == pytest.approx(-2 * float(value) / len(completion.ids), rel=1e-5)

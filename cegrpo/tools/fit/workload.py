@@ -61,8 +61,10 @@ def typical_steps(config: ConfigDict, typical: Typical, stage: str = "rl") -> li
 
 def read_steps(file: str, config: ConfigDict) -> list[Step]:
     """From JSON Lines, with a line for each group."""
+    if (data := files.read(files.locate(file))) is None:
+        raise UserError(f"--workload={file} does not exist")
     try:
-        lines = files.locate(file).read_bytes().decode("utf-8-sig").split("\n")
+        lines = data.decode("utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise UserError(f"{file}, line {line}: it is not UTF-8, so save the file as that") from None
