@@ -151,7 +151,7 @@ class Setup:
         return sizes
 
     def _held_while_sampling(self) -> int:
-        """The bytes on a device of all weights, in training's layout and the sampler's, and of two moments, as Adam has."""
+        """A device's bytes of weights, in training's layout and the sampler's, and of two moments, as Adam has."""
         adam = [trainable(self.policy)] * 2
         reference = trainable(abstract_sharded(self.policy, self.mesh, self.dtype)) if self.config.rl.kl else None
         copy = abstract_sharded(moving(self.policy, self.decoding_mesh, self.dtype), self.decoding_mesh, self.dtype)

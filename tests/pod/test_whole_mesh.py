@@ -1,4 +1,7 @@
-"""No program runs a collective on part of the mesh, which libtpu refuses on v6e. A run on two hosts is in test_two_hosts.py."""
+"""No program runs a collective on part of the mesh, which libtpu refuses on v6e.
+
+A run on two hosts is in test_two_hosts.py.
+"""
 
 import contextlib
 
