@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cegrpo.data import geometry3k, naming
 from cegrpo.data.datasets import DATASETS
+from cegrpo.runtime import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +57,15 @@ def name_of(source: str) -> str | None:
     head, place, options = naming.divide(source, DATASETS)
     name = head[:-1].lower()
     other_split = re.search(r"[#,]\s*split\s*=(?!\s*test(?:mini)?\s*(?:,|$))", options)
-    other_file = re.fullmatch(_OTHER_FILES.get(name, "(?!)"), Path(place).name)
+    other_file = name in _OTHER_FILES and re.fullmatch(_OTHER_FILES[name], Path(place).name)
     return name if name in BENCHMARKS and not other_split and not other_file else None
 
 
 def for_evaluation(source: str) -> str:
     """The source of a benchmark's test rows. That is `source`, but for `geometry3k:ROOT`, which reads every split."""
     parsed = naming.parse(source, DATASETS)
-    whole = parsed.name == "geometry3k" and not parsed.split and geometry3k.splits_in(Path(parsed.place).expanduser())
-    return f"{source}#split=test" if whole else source
+    if parsed.name != "geometry3k" or parsed.split:
+        return source
+    with files.reading(parsed.place):
+        holds_splits = geometry3k.splits_in(files.expand_home(parsed.place))
+    return f"{source}#split=test" if holds_splits else source

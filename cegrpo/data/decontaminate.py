@@ -80,15 +80,17 @@ class Index:
         for index in dict.fromkeys(closest + worded):
             source, other = self._problems[index]
             others = _numbers(other.question)
-            rules = {
-                "image": whole[index] >= SAME_IMAGE,
-                "figure": best[index] >= SIMILAR_FIGURE and (numbers <= others or others <= numbers),
-                "text": index in worded,
-            }
-            if by := next((name for name, holds in rules.items() if holds), None):
-                same_answer = _same_answer(problem, other)
-                if same_answer or rules["image"] or (rules["text"] and specific):
-                    yield Pair(problem.id, source, other.id, by, round(float(best[index]), 3), same_answer)
+            if whole[index] >= SAME_IMAGE:
+                by = "image"
+            elif best[index] >= SIMILAR_FIGURE and (numbers <= others or others <= numbers):
+                by = "figure"
+            elif index in worded:
+                by = "text"
+            else:
+                continue
+            same_answer = _same_answer(problem, other)
+            if same_answer or by == "image" or (specific and index in worded):
+                yield Pair(problem.id, source, other.id, by, round(float(best[index]), 3), same_answer)
 
 
 def _thumbnails(problem: Problem) -> Float[np.ndarray, "2 pixels"]:

@@ -112,7 +112,7 @@ def _draw(entry: Entry, folder: str, unfit: Callable[[Rows], Sequence[str | None
         taken = np.isin(rows.table["content"], apart_from.table["content"])
         left_out["in the SFT set"] = int(taken.sum())
         rows = rows[~taken]
-    account = "".join(f"; {count} x {reason}" for reason, count in (+left_out).most_common())
+    account = "".join(f"; {count} x {reason}" for reason, count in left_out.most_common() if count)
     if len(rows) < (entry.count or 1):
         raise DataError(
             f"the mix asks for {entry.count or 'some'} problems of {data_set.place}, which has {len(rows)} to give"
@@ -129,5 +129,11 @@ def _parse(text: object) -> Entry:
 
 
 def _pinned(entry: Entry, folder: str) -> str:
-    found = [entry.version] if entry.version else prepared_store.versions(entry.place(folder))
-    return entry.name + (f":{found[-1]}" if found else "") + (f"={entry.count}" if entry.count else "")
+    text = entry.name
+    if entry.version:
+        text += f":{entry.version}"
+    elif versions := prepared_store.versions(entry.place(folder)):
+        text += f":{versions[-1]}"
+    if entry.count:
+        text += f"={entry.count}"
+    return text

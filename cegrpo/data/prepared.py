@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from cegrpo.data import prepared_store
+from cegrpo.runtime import files
 from cegrpo.runtime.errors import DataError
 from cegrpo.types import Problem, Skipped
 
@@ -50,14 +51,14 @@ class Prepared:
         return cls(version, prepared_store.fetch(version, manifest), manifest["traces_filtered"], prefix)
 
     def rows(self) -> "Rows":
-        index = np.fromfile(self.folder / INDEX_FILE, INDEX)
+        with files.reading(self.folder / INDEX_FILE):
+            index = np.fromfile(self.folder / INDEX_FILE, INDEX)
         return Rows((self,), np.zeros(len(index), np.uint16), index)
 
     def skipped(self, limit: int | None = None) -> list[Skipped]:
         """What was left out of the first `limit` rows of the source."""
-        with (self.folder / SKIPPED_FILE).open(encoding="utf-8") as file:
-            rows = map(json.loads, file)
-            return [Skipped(row["id"], row["reason"]) for row in rows if limit is None or row["row"] <= limit]
+        rows = files.read_json_lines(self.folder / SKIPPED_FILE)
+        return [Skipped(row["id"], row["reason"]) for row in rows if limit is None or row["row"] <= limit]
 
     def problem(self, row: int) -> Problem:
         try:
@@ -76,7 +77,11 @@ class Prepared:
 
     @functools.cached_property
     def _records(self) -> Sequence[dict[str, Any]]:
-        return import_tfds().builder_from_directory(self.folder).as_data_source(SPLIT)
+        tfds = import_tfds()
+        try:
+            return tfds.builder_from_directory(self.folder).as_data_source(SPLIT)
+        except Exception as error:  # Those of TFDS, protobuf and JSON share no base.
+            raise DataError(f"{self.folder} is damaged or unreadable: {' '.join(str(error).split())}") from error
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,8 +121,11 @@ def positions(problems: Sequence[Problem], ids: Iterable[str]) -> dict[str, int]
     if not isinstance(problems, Rows):
         return {problem.id: position for position, problem in enumerate(problems) if problem.id in wanted}
     found: dict[str, int] = {}
-    for owner, prefix in enumerate(data_set.prefix for data_set in problems.sets):
-        marks = {fingerprint(id.removeprefix(prefix).encode()): id for id in wanted if id.startswith(prefix)}
-        hits = (problems.owners == owner) & np.isin(problems.table["id"], np.array(list(marks), np.uint64))
-        found |= {marks[int(problems.table["id"][position])]: int(position) for position in np.flatnonzero(hits)}
+    fingerprints = problems.table["id"]
+    for owner, data_set in enumerate(problems.sets):
+        prefix = data_set.prefix
+        id_of = {fingerprint(id.removeprefix(prefix).encode()): id for id in wanted if id.startswith(prefix)}
+        hits = (problems.owners == owner) & np.isin(fingerprints, np.array(list(id_of), np.uint64))
+        for position in np.flatnonzero(hits):
+            found[id_of[int(fingerprints[position])]] = int(position)
     return found

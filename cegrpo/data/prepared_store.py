@@ -1,7 +1,6 @@
 """Where prepared data sets live: FOLDER/NAME/VERSION, on the disk or in a bucket."""
 
 import contextlib
-import json
 import logging
 import os
 import re
@@ -14,7 +13,6 @@ import filelock
 
 from cegrpo.runtime import files
 from cegrpo.runtime.errors import DataError
-from cegrpo.runtime.files import local_folder
 
 FORMAT = 1
 MANIFEST = "cegrpo.json"
@@ -26,9 +24,11 @@ log = logging.getLogger(__name__)
 
 def absolute(place: str) -> str:
     """A local path made absolute, or a gs:// address as it is."""
-    if re.match(r"\w+://", place) and not _is_remote(place):
+    if files.in_bucket(place):
+        return os.fspath(files.locate(place))
+    if re.match(r"\w+://", place):
         raise DataError(f"{place} must be a local folder or begin with gs://")
-    return os.fspath(files.locate(place) if _is_remote(place) else Path(place).expanduser().resolve())
+    return os.fspath(files.expand_home(place).resolve())
 
 
 def versions(data_set: str) -> list[str]:
@@ -52,52 +52,56 @@ def locate(place: str) -> str:
 
 def manifest(version: str) -> dict[str, Any]:
     """What `cegrpo data prepare` recorded in a version's folder."""
-    if (text := files.read(files.locate(version) / MANIFEST)) is None:
+    found = files.read_json(files.locate(version) / MANIFEST)
+    if found is None:
         raise DataError(f"{version} has no {MANIFEST}, so `cegrpo data prepare` did not make it")
-    try:
-        found = json.loads(text)
-        newer = found["format"] > FORMAT
-    except (ValueError, KeyError, TypeError) as error:
-        raise DataError(f"{version}/{MANIFEST} is damaged: {error}") from None
-    if newer:
-        raise DataError(f"{version} has format {found['format']}, and this cegrpo reads {FORMAT}: upgrade it")
+    if not isinstance(found, dict) or "format" not in found:
+        raise DataError(f"{version}/{MANIFEST} is damaged: it states no format")
+    files.require_format(found["format"], FORMAT, version)
+    for key in ("traces_filtered", "digest", "files"):
+        if key not in found:
+            raise DataError(f"{version}/{MANIFEST} is damaged: it has no {key}")
     return found
 
 
 def fetch(version: str, record: dict[str, Any]) -> Path:
     """A local folder with all the files of a version, whose manifest is `record`. A bucket's is copied once."""
-    folder = local_folder("prepared", version + record["digest"]) if _is_remote(version) else Path(version)
-    if _is_remote(version) and not folder.exists():
-        with _scratch(folder, wait=True) as scratch:
-            if not folder.exists():  # Another process may have fetched it meanwhile.
-                log.info("Copying %s (%.0f MB) to %s", version, sum(record["files"].values()) / 1e6, folder)
-                for name in record["files"]:
-                    with files.blob(files.locate(version) / name) as stored:
-                        stored.download_to_filename(str(scratch / Path(name).name))
-                _check_sizes(scratch, record, version)
-                scratch.rename(folder)
+    if files.in_bucket(version):
+        folder = files.local_folder("prepared", version + record["digest"])
+        with files.writing(folder):
+            if not folder.exists():
+                _download(version, record, folder)
+    else:
+        folder = Path(version)
     _check_sizes(folder, record, str(folder))
     return folder
 
 
 def staging(data_set: str) -> contextlib.AbstractContextManager[Path]:
     """An empty local folder in which to build the next version of FOLDER/NAME."""
-    return _scratch(local_folder("prepared", data_set) if _is_remote(data_set) else Path(data_set), wait=False)
+    target = files.local_folder("prepared", data_set) if files.in_bucket(data_set) else Path(data_set)
+    return _scratch(target, wait=False)
 
 
 def publish(staged: Path, version: str) -> None:
     """Makes a staged folder appear as `version`, whole or not at all."""
-    if not _is_remote(version):
+    if files.in_bucket(version):
+        files.upload_folder(staged, files.locate(version), _MARKER)
+    else:
         Path(version).parent.mkdir(exist_ok=True)
         staged.rename(version)
-        return
-    for file in sorted(staged.iterdir(), key=lambda file: file.name == _MARKER):
-        with files.blob(files.locate(version) / file.name) as stored:
-            stored.upload_from_filename(str(file))
 
 
-def _is_remote(place: str) -> bool:
-    return place.startswith("gs://")
+def _download(version: str, record: dict[str, Any], folder: Path) -> None:
+    with _scratch(folder, wait=True) as scratch:
+        if folder.exists():  # Another process has fetched it meanwhile.
+            return
+        log.info("Copying %s (%.0f MB) to %s", version, sum(record["files"].values()) / 1e6, folder)
+        for name in record["files"]:
+            with files.blob(files.locate(version) / name) as stored:
+                stored.download_to_filename(str(scratch / Path(name).name))
+        _check_sizes(scratch, record, version)
+        scratch.rename(folder)
 
 
 @contextlib.contextmanager
@@ -120,5 +124,8 @@ def _scratch(target: Path, wait: bool) -> Iterator[Path]:
 
 def _check_sizes(folder: Path, record: dict[str, Any], label: str) -> None:
     for name, size in record["files"].items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+        file = folder / name
+        with files.reading(file):
+            intact = file.is_file() and file.stat().st_size == size
+        if not intact:
             raise DataError(f"{label}/{name} is missing or changed: remove that folder, and prepare or copy it again")

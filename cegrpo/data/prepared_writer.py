@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cegrpo.data import decontaminate, prepared, prepared_store
-from cegrpo.runtime.errors import DataError
+from cegrpo.runtime import files
+from cegrpo.runtime.errors import DataError, StorageError
 from cegrpo.types import Problem, Skipped
 
 BATCH, SHARD = 256, 4096  # Rows.
@@ -69,23 +70,26 @@ def prepare(
     """
     check_name(name)
     data_set = f"{prepared_store.absolute(out)}/{name}"
-    with prepared_store.staging(data_set) as folder:
-        newest = prepared_store.versions(data_set)[-1:]
-        previous = prepared_store.manifest(f"{data_set}/{newest[0]}")["digest"] if newest else None
-        version = f"{int(newest[0].partition('.')[0]) + 1 if newest else 1}.0.0"
-        with _Ledger(folder) as ledger:
-            _write_tfds(folder, name, version, ledger.records(rows, trace_filter, against))
-        if not ledger.problems:
-            commonest = "".join(f"\n  {count} x {reason}" for reason, count in ledger.skipped.most_common(3))
+    with files.writing(data_set), prepared_store.staging(data_set) as folder:
+        version, previous_digest = "1.0.0", None
+        if earlier := prepared_store.versions(data_set):
+            major = int(earlier[-1].partition(".")[0])
+            version = f"{major + 1}.0.0"
+            previous_digest = prepared_store.manifest(f"{data_set}/{earlier[-1]}")["digest"]
+        with _RowWriter(folder) as writer:
+            _write_tfds(folder, name, version, writer.records(rows, trace_filter, against))
+        if not writer.problems:
+            commonest = "".join(f"\n  {count} x {reason}" for reason, count in writer.skipped.most_common(3))
             raise DataError(f"no usable problem is left for {name}{commonest}")
-        counts = ledger.problems, ledger.traces, dict(ledger.skipped), dict(ledger.rejected_traces), ledger.pairs
-        if (digest := ledger.digest.hexdigest()) == previous:
+        counts = writer.problems, writer.traces, dict(writer.skipped), dict(writer.rejected_traces), writer.pairs
+        digest = writer.digest.hexdigest()
+        if digest == previous_digest:
             with contextlib.suppress(DataError):  # A damaged version is no reason to throw this one away.
                 return Report(prepared.Prepared.open(data_set).place, False, *counts)
         manifest = {
             "format": prepared_store.FORMAT,
             **(origin or {}),
-            "traces_filtered": bool(trace_filter) or not ledger.traces,
+            "traces_filtered": bool(trace_filter) or not writer.traces,
             "digest": digest,
             "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
         }
@@ -94,7 +98,7 @@ def prepare(
     return Report(f"{data_set}/{version}", True, *counts)
 
 
-class _Ledger(contextlib.ExitStack):
+class _RowWriter(contextlib.ExitStack):
     """Turns rows into records, and writes the index and the account of what it left out."""
 
     def __init__(self, folder: Path) -> None:
@@ -111,15 +115,18 @@ class _Ledger(contextlib.ExitStack):
     ) -> Iterator[dict[str, Any]]:
         numbers = itertools.count(1)
         for batch in batches(rows):
-            batch = self._without_repeats(batch, against) if against else batch
-            batch = self._with_fit_traces(batch, trace_filter) if trace_filter else batch
+            if against:
+                batch = self._without_repeats(batch, against)
+            if trace_filter:
+                batch = self._with_fit_traces(batch, trace_filter)
             for row, number in zip(batch, numbers, strict=False):
                 if isinstance(row, Problem):
                     yield self._record(row)
                 else:
                     self._note(prepared.SKIPPED_FILE, {"row": number, "id": row.id, "reason": row.reason})
                     self.skipped[_kind(row.reason)] += 1
-        self.digest.update(b"filtered" if trace_filter and self.traces else b"")
+        if trace_filter and self.traces:
+            self.digest.update(b"filtered")
 
     def _without_repeats(self, batch: list[Problem | Skipped], against: decontaminate.Index) -> list[Problem | Skipped]:
         repeats = {}
@@ -131,9 +138,10 @@ class _Ledger(contextlib.ExitStack):
 
     def _with_fit_traces(self, batch: list[Problem | Skipped], trace_filter: TraceFilter) -> list[Problem | Skipped]:
         traced = {i: row for i, row in enumerate(batch) if isinstance(row, Problem) and row.trace}
-        for (i, problem), reason in zip(
-            traced.items(), trace_filter([*traced.values()]) if traced else [], strict=True
-        ):
+        if not traced:
+            return batch
+        reasons = trace_filter(list(traced.values()))
+        for (i, problem), reason in zip(traced.items(), reasons, strict=True):
             if reason:
                 self._note(REJECTED_FILE, {"id": problem.id, "reason": reason})
                 self.rejected_traces[reason.partition(":")[0]] += 1
@@ -155,7 +163,8 @@ class _Ledger(contextlib.ExitStack):
         self._write(prepared.INDEX_FILE, entry.tobytes())
         self.digest.update(json.dumps(texts).encode())
         self.problems += 1
-        self.traces += bool(problem.trace)
+        if problem.trace:
+            self.traces += 1
         return texts | {"image": image}
 
     def _note(self, name: str, row: dict[str, Any]) -> None:
@@ -189,4 +198,4 @@ def _write_tfds(folder: Path, name: str, version: str, records: Iterator[dict[st
     except RuntimeError as error:
         if type(error) is not RuntimeError:
             raise
-        raise OSError(f"cannot write {folder}: {error}") from error  # As ArrayRecord reports a full disk.
+        raise StorageError(f"Cannot write {folder}: {error}") from error  # As ArrayRecord reports a full disk.

@@ -104,7 +104,8 @@ def mathverse() -> Converter:
         elif not text:
             raise DataError("no question")
         used = "question answer query_wo query_cot question_for_eval"
-        problem = _problem(row, ("image", ("images", ".")), used, question, (letters or [answer])[0], options, **extra)
+        one_answer = letters[0] if letters else answer  # `make_problem` takes one letter, and a row may have several.
+        problem = _problem(row, ("image", ("images", ".")), used, question, one_answer, options, **extra)
         return dataclasses.replace(problem, answer=", ".join(letters) or answer)
 
     return convert
@@ -124,10 +125,15 @@ def mathvista_gps(row: Row) -> Problem | None:
         return None
     question, answer, unit = _text(row, "question"), _text(row, "answer"), _text(row, "unit")
     options = read_options(row.record.get("choices"))
-    if options and answer and not (answer := _letter_of(answer, options) or ""):
-        raise DataError("its answer is none of its choices")
-    question += f" (Unit: {unit})" if question and unit else ""
-    return _problem(row, ("image", (".",)), "question answer choices query", question, answer, options and [*options])
+    if options and answer:
+        letter = _letter_of(answer, options)
+        if letter is None:
+            raise DataError("its answer is none of its choices")
+        answer = letter
+    if question and unit:
+        question += f" (Unit: {unit})"
+    choices = list(options) if options else None
+    return _problem(row, ("image", (".",)), "question answer choices query", question, answer, choices)
 
 
 def pgps9k(row: Row) -> Problem:

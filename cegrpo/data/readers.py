@@ -49,7 +49,14 @@ def entries(path: Path, columns: Collection[str] = ()) -> Iterator[Entry]:
         if suffix in suffixes.split():
             raise DataError(f"{path} {reason}")
     try:
-        yield from _csv(path, columns) if suffix in (".csv", ".tsv") else _FORMATS.get(suffix, _json_lines)(path)
+        if suffix in (".csv", ".tsv"):
+            yield from _csv(path, columns)
+        elif suffix in (".parquet", ".pq"):
+            yield from _parquet(path)
+        elif suffix == ".json":
+            yield from _json(path)
+        else:
+            yield from _json_lines(path)
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except OSError as error:
@@ -96,9 +103,7 @@ def _json_lines(path: Path) -> Iterator[Entry]:
 
 def _json(path: Path) -> Iterator[Entry]:
     """A list of rows, an object of rows by id, an object around one list, or a single row."""
-    first, second = [*(line.strip() for _, line in itertools.islice(_lines(path), 2)), "", ""][:2]
-    ends_a_row = first.endswith("}") or (second.startswith("{") and not first.endswith(("[", ":", ",")))
-    if not first or (second and ends_a_row and not first.startswith("[")):
+    if _looks_like_json_lines(path):
         yield from _json_lines(path)  # Data frames and the datasets library write JSON Lines under this suffix.
         return
     if path.stat().st_size > MAX_JSON_BYTES:
@@ -118,6 +123,17 @@ def _json(path: Path) -> Iterator[Entry]:
     else:
         raise DataError(f"{path} holds neither a list nor an object")
     yield from (_entry(name, to_record, row) for name, row in rows)
+
+
+def _looks_like_json_lines(path: Path) -> bool:
+    """From its first two lines. An empty file does, and a file of one line does not."""
+    top = [line.strip() for _, line in itertools.islice(_lines(path), 2)]
+    if not top or not top[0]:
+        return True
+    if len(top) == 1 or not top[1] or top[0].startswith("["):
+        return False
+    first, second = top
+    return first.endswith("}") or (second.startswith("{") and not first.endswith(("[", ":", ",")))
 
 
 def _csv(path: Path, columns: Collection[str]) -> Iterator[Entry]:
@@ -181,6 +197,3 @@ def _parquet(path: Path) -> Iterator[Entry]:
 def _is_pointer(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(24) == b"version https://git-lfs."
-
-
-_FORMATS = {".json": _json, ".parquet": _parquet, ".pq": _parquet}

@@ -14,8 +14,8 @@ from typing import Any
 
 from cegrpo.data.images import MAX_IMAGE_BYTES
 from cegrpo.data.naming import HUB, exists
-from cegrpo.runtime.errors import DataError
-from cegrpo.runtime.files import local_folder
+from cegrpo.runtime import files
+from cegrpo.runtime.errors import DataError, StorageError
 
 _HUB_PLACE = re.compile(rf"{HUB}(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?")
 
@@ -61,9 +61,13 @@ class Hub:
 
     def glob(self, pattern: str) -> list[Path]:
         parts = Path(pattern).parts
-        inside = (file.relative_to(self.path).parts for file in self._files if file.is_relative_to(self.path))
-        found = (names for names in inside if len(names) == len(parts) and all(map(fnmatch.fnmatchcase, names, parts)))
-        return [self.path.joinpath(*names) for names in found]
+        found = []
+        for file in self._files:
+            if file.is_relative_to(self.path):
+                names = file.relative_to(self.path).parts
+                if len(names) == len(parts) and all(map(fnmatch.fnmatchcase, names, parts)):
+                    found.append(file)
+        return found
 
     def fetch(self, path: Path) -> Path:
         import huggingface_hub
@@ -78,7 +82,7 @@ class Hub:
         try:
             yield
         except Exception as error:
-            raise OSError(f"the Hub did not give it ({' '.join(str(error).split())})") from error
+            raise StorageError(f"the Hub did not give it ({' '.join(str(error).split())})") from error
 
 
 def _listing(repo: str, revision: str | None) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def _listing(repo: str, revision: str | None) -> dict[str, Any]:
     import huggingface_hub
 
     api = huggingface_hub.HfApi()
-    saved = local_folder("hub", f"{api.endpoint} {repo} {revision}") / "listing.json"
+    saved = files.local_folder("hub", f"{api.endpoint} {repo} {revision}") / "listing.json"
     try:
         info = api.dataset_info(repo, revision=revision, timeout=30)
     except Exception as error:
@@ -97,12 +101,10 @@ def _listing(repo: str, revision: str | None) -> dict[str, Any]:
         if status in (401, 403, 404) or not saved.exists():
             raise
         log.warning("The Hub does not answer, so %s is read as it was last seen", repo)
-        return json.loads(saved.read_bytes())
+        return files.read_json(saved)
     listing = {"commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
-    with contextlib.suppress(OSError):  # A cache that cannot be written only costs the next reading its fallback.
-        saved.parent.mkdir(parents=True, exist_ok=True)
-        (partial := saved.with_suffix(f".{os.getpid()}")).write_text(json.dumps(listing))
-        partial.replace(saved)
+    with contextlib.suppress(StorageError):  # A cache that cannot be written only costs the next reading its fallback.
+        files.write(saved, json.dumps(listing).encode())
     return listing
 
 
@@ -117,9 +119,13 @@ def open_store(place: str) -> Store:
 def first_match(store: Store, patterns: Sequence[str]) -> list[Path]:
     """The files of the first pattern that has any, with numbers in their order."""
     for pattern in patterns:
-        if files := [file for file in store.glob(pattern) if not file.name.startswith(".")]:
-            return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+        if found := [file for file in store.glob(pattern) if not file.name.startswith(".")]:
+            return sorted(found, key=_with_padded_numbers)
     return []
+
+
+def _with_padded_numbers(file: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))
 
 
 class Images(contextlib.ExitStack):

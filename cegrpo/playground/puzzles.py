@@ -55,7 +55,9 @@ class Puzzle:
         """The steps of the route, with each theorem in `mistakes` replaced by the one it is mistaken for."""
         values, steps = dict(self.labels), []
         for rule in self.route:
-            theorem = (rule.theorem in mistakes and rule.theorem.mistaken_for) or rule.theorem
+            theorem = rule.theorem
+            if theorem in mistakes and theorem.mistaken_for:
+                theorem = theorem.mistaken_for
             inputs = tuple(values[name] for name in rule.inputs)
             value = int(theorem.compute(*inputs))
             values[rule.target] = abs(value) if mistakes else value  # Who errs still writes no negative angle.
@@ -112,14 +114,16 @@ def _puzzles(figure: Figure, labelled: list[str], target: str) -> Iterator[Puzzl
 def _routes(figure: Figure, labelled: list[str]) -> dict[str, tuple[Rule, ...]]:
     """A short route from the labelled values to each value that follows from them."""
     routes: dict[str, tuple[Rule, ...]] = dict.fromkeys(labelled, ())
-    while ready := [
-        tuple(dict.fromkeys([*itertools.chain(*(routes[name] for name in rule.inputs)), rule]))
-        for rule in figure.rules
-        if rule.target not in routes and all(name in routes for name in rule.inputs)
-    ]:
+    while True:
+        ready = []
+        for rule in figure.rules:
+            if rule.target not in routes and all(name in routes for name in rule.inputs):
+                earlier = [step for name in rule.inputs for step in routes[name]]
+                ready.append(tuple(dict.fromkeys([*earlier, rule])))
+        if not ready:
+            return routes
         shortest = min(ready, key=len)
         routes[shortest[-1].target] = shortest
-    return routes
 
 
 def _choices(figure: Figure, name: str) -> range:

@@ -16,7 +16,7 @@ import filelock
 from etils import epath
 
 from cegrpo.runtime import files
-from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.errors import StorageError, UserError
 
 FILE = ".lease"
 FORMAT = 1
@@ -41,19 +41,22 @@ def held(folder: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Lo
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[Lock]:
-    file, absent = folder / FILE, [path for path in (folder, *folder.parents) if not path.exists()]
+    file = folder / FILE
     lock = filelock.FileLock(file, thread_local=False)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise _taken(folder, files.read(epath.Path(file))) from None
+    with files.writing(folder):
+        absent = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise _locked_by(folder, files.read(file)) from None
     try:
         with files.writing(file):
             file.write_bytes(_signature())
         yield Lock()
     finally:
-        file.unlink(missing_ok=True)  # While it is locked: filelock does not accept a lock on an unlinked file.
+        with contextlib.suppress(OSError):  # A file that stays blocks nobody.
+            file.unlink()  # While it is locked: filelock does not accept a lock on an unlinked file.
         lock.release()
         with contextlib.suppress(OSError):
             for path in absent:
@@ -67,7 +70,7 @@ def _leased(folder: epath.Path) -> Iterator[Lock]:
 
     def beat() -> None:
         while not stop.wait(BEAT_SECONDS):
-            with contextlib.suppress(OSError):  # `check` reports a failure that lasts.
+            with contextlib.suppress(StorageError, Locked):  # `check` reports a failure that lasts.
                 lease.renew()
 
     heart = threading.Thread(target=beat, name="lease", daemon=True)
@@ -84,7 +87,9 @@ class _BucketLease(Lock):
     """Each write makes a new generation of the object, and succeeds only over the generation that it expects."""
 
     def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._signature, self._mutex = folder, _signature(), threading.Lock()
+        self._folder = folder
+        self._signature = _signature()
+        self._mutex = threading.Lock()
         self._generation = 0  # Cloud Storage's word for no object.
         self._renewed = 0.0
         self._lost: Locked | None = None
@@ -92,9 +97,9 @@ class _BucketLease(Lock):
     def take(self) -> None:
         """Hosts' clocks may disagree, so a holder is dead only once its generation has been seen to stand still."""
         first, holder = self._read()
-        self._generation, deadline = first, time.monotonic() + LAPSE_SECONDS
-        if (version := _fields(holder).get("format", FORMAT)) != FORMAT:
-            raise Locked(f"{self._folder} has a lease of format {version}, and this cegrpo reads {FORMAT}: upgrade it")
+        files.require_format(_fields(holder).get("format", FORMAT), FORMAT, self._folder / FILE)
+        self._generation = first
+        deadline = time.monotonic() + LAPSE_SECONDS
         if first:
             notice = "%s was taken by %s. Waiting up to %.0f seconds to see if it is alive"
             logging.getLogger(__name__).warning(notice, self._folder, _name(holder), LAPSE_SECONDS)
@@ -102,7 +107,7 @@ class _BucketLease(Lock):
             time.sleep(BEAT_SECONDS / 5)
             self._generation, holder = self._read()
             if self._generation not in (0, first):
-                raise _taken(self._folder, holder)
+                raise _locked_by(self._folder, holder)
         self.renew()
 
     def renew(self) -> None:
@@ -114,10 +119,10 @@ class _BucketLease(Lock):
                 with files.blob(self._folder / FILE) as blob:
                     blob.upload_from_string(self._signature, if_generation_match=self._generation)
                     self._generation, self._renewed = blob.generation, start
-            except FileExistsError:
+            except files.Conflict:
                 generation, holder = self._read()
                 if holder != self._signature:
-                    self._lost = _taken(self._folder, holder)
+                    self._lost = _locked_by(self._folder, holder)
                     raise self._lost from None
                 self._generation = generation  # A write of ours arrived, and its reply did not.
 
@@ -127,11 +132,11 @@ class _BucketLease(Lock):
             self.renew()
 
     def release(self) -> None:
-        with contextlib.suppress(OSError), files.blob(self._folder / FILE) as blob:  # Failing this, it lapses.
+        with contextlib.suppress(StorageError), files.blob(self._folder / FILE) as blob:  # Failing this, it lapses.
             blob.delete(if_generation_match=self._generation, retry=None)
 
     def _read(self) -> tuple[int, bytes | None]:
-        with contextlib.suppress(FileNotFoundError), files.blob(self._folder / FILE) as blob:
+        with contextlib.suppress(files.NotFound), files.blob(self._folder / FILE) as blob:
             holder = blob.download_as_bytes()
             return blob.generation, holder
         return 0, None
@@ -154,5 +159,5 @@ def _name(signature: bytes | None) -> str:
     return f"pid {fields.get('pid')} on host {fields.get('host')}" if fields else "another process"
 
 
-def _taken(folder: os.PathLike[str], signature: bytes | None) -> Locked:
+def _locked_by(folder: os.PathLike[str], signature: bytes | None) -> Locked:
     return Locked(f"{folder} is in use by {_name(signature)}: stop that run, or choose another folder")

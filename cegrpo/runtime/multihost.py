@@ -1,7 +1,8 @@
 """What the hosts of a run decide together. With one host, each function is the plain thing.
 
-Hosts work alone between meetings, and all meet in the same order. They meet through the key-value store of JAX's
-coordinator, not on the chips, so that a wait has a deadline and can name who is missing.
+`allgather`, `broadcast`, `barrier` and `assert_equal` block until every host has called them, so all hosts must make
+the same calls in the same order. They go through the key-value store of JAX's coordinator, not over the chips, so that
+a wait has a deadline and can name who is missing.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cegrpo.runtime.errors import UserError
 
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 
 class Stopped(Exception):
-    """A host was sent SIGTERM. All hosts raise this at the same meeting."""
+    """A host was sent SIGTERM. All hosts raise this from the same allgather."""
 
     def __str__(self) -> str:
         return "stopped by SIGTERM: run the same command to resume"
@@ -39,8 +40,14 @@ class _Pod:
     store: Any = None
     coordinates: bool = False
     timeout: float = 0
-    meetings: int = 0
+    allgathers: int = 0
     asked_to_stop: bool = False
+
+
+class _Message(NamedTuple):
+    value: Any
+    purpose: str
+    asked_to_stop: bool
 
 
 _pod = _Pod()
@@ -48,7 +55,11 @@ _pod = _Pod()
 
 def connect(index: int, count: int, store: Any, coordinates: bool, timeout: float) -> None:
     """`coordinates` is whether the store lives in this process."""
-    _pod.index, _pod.count, _pod.store, _pod.coordinates, _pod.timeout = index, count, store, coordinates, timeout
+    _pod.index = index
+    _pod.count = count
+    _pod.store = store
+    _pod.coordinates = coordinates
+    _pod.timeout = timeout
 
 
 def count() -> int:
@@ -71,23 +82,27 @@ def local_indices(costs: Sequence[float]) -> list[int]:
 
 def deal(costs: Sequence[float], count: int) -> list[list[int]]:
     """The indices of each of `count` hosts' items. Each, dearest first, goes to the host with the least work so far."""
-    loads, shares = [(0.0, 0)] * count, [list[int]() for _ in range(count)]
+    loads = [0.0] * count
+    shares: list[list[int]] = [[] for _ in range(count)]
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        host = loads.index(min(loads))
-        loads[host] = (loads[host][0] + costs[item], loads[host][1] + 1)
+        host = min(range(count), key=lambda host: (loads[host], len(shares[host])))
+        loads[host] += costs[item]
         shares[host].append(item)
-    return [sorted(own) for own in shares]
+    return [sorted(share) for share in shares]
 
 
 def allgather(value: T, purpose: str, patient: bool = False) -> list[T]:
-    """A meeting, which gives every host's value in order. This host's is the very object. `patient` waits forever."""
-    own = (_pod.asked_to_stop, purpose, value)
-    notes = _exchange(own, purpose, patient) if _pod.count > 1 else [own]
-    if any(stop for stop, _, _ in notes):
+    """Every host's value, in the hosts' order. This host's is the very object. `patient` waits forever."""
+    own = _Message(value, purpose, _pod.asked_to_stop)
+    messages = _exchange(own, patient) if _pod.count > 1 else [own]
+    if any(message.asked_to_stop for message in messages):
         raise Stopped
-    if other := next((theirs for _, theirs, _ in notes if theirs != purpose), None):
-        raise UserError(f"This host is at {purpose!r} and another at {other!r}: give all the same command and data")
-    return [value for _, _, value in notes]
+    for message in messages:
+        if message.purpose != purpose:
+            raise UserError(
+                f"This host is at {purpose!r} and another at {message.purpose!r}: give all the same command and data"
+            )
+    return [message.value for message in messages]
 
 
 def broadcast(function: Callable[[], T], purpose: str, patient: bool = False) -> T:
@@ -98,20 +113,25 @@ def broadcast(function: Callable[[], T], purpose: str, patient: bool = False) ->
 
 def assert_equal(value: object, what: str) -> None:
     values = allgather(value, f"comparing {what}")
-    if odd := next((host for host, theirs in enumerate(values) if theirs != values[0]), None):
-        raise UserError(f"Hosts 0 and {odd} differ in {what}: give all the same command and data")
+    for host in range(1, len(values)):
+        if values[host] != values[0]:
+            raise UserError(f"Hosts 0 and {host} differ in {what}: give all the same command and data")
 
 
 def stop_if_asked() -> None:
-    """Ends work that a host does alone. The others learn of it at their next meeting."""
+    """Ends work that a host does alone. The others learn of it at their next allgather."""
     if _pod.asked_to_stop:
         allgather(None, "stopping")
 
 
 @contextlib.contextmanager
 def stoppable() -> Iterator[None]:
-    """Turns SIGTERM into `Stopped` at the next meeting or `stop_if_asked`, where no update is half done."""
-    before = signal.signal(signal.SIGTERM, lambda *_: setattr(_pod, "asked_to_stop", True))
+    """Turns SIGTERM into `Stopped` at the next allgather or `stop_if_asked`, where no update is half done."""
+
+    def ask_to_stop(*_: object) -> None:
+        _pod.asked_to_stop = True
+
+    before = signal.signal(signal.SIGTERM, ask_to_stop)
     try:
         yield
     finally:
@@ -133,7 +153,7 @@ def deadline(purpose: str) -> Iterator[None]:
 
 
 def barrier(purpose: str) -> contextlib.AbstractContextManager[None]:
-    """A meeting, so that no host starts a collective that another has stopped short of, and then a deadline."""
+    """Waits for all hosts, so that none starts a collective that another has stopped short of. Gives a `deadline`."""
     allgather(None, purpose)
     return deadline(purpose)
 
@@ -148,19 +168,21 @@ def leave(status: int, reason: str) -> None:
             if len(_pod.store.key_value_dir_get("cegrpo/left/")) == _pod.count:
                 break
             time.sleep(0.1)
-    time.sleep(_pod.coordinates)  # The coordinator goes last, as JAX aborts any host that outlives it.
+    if _pod.coordinates:
+        time.sleep(1)  # The coordinator goes last, as JAX aborts any host that outlives it.
     _exit(status, "")
 
 
-def _exchange(own: Any, purpose: str, patient: bool) -> list[Any]:
-    store, limit = _pod.store, time.monotonic() + _pod.timeout
-    _pod.meetings += 1
-    store.key_value_set_bytes(f"cegrpo/{_pod.meetings}/{_pod.index}", pickle.dumps(own))
+def _exchange(own: _Message, patient: bool) -> list[_Message]:
+    store, purpose = _pod.store, own.purpose
+    limit = time.monotonic() + _pod.timeout
+    _pod.allgathers += 1
+    store.key_value_set_bytes(f"cegrpo/{_pod.allgathers}/{_pod.index}", pickle.dumps(own))
 
-    def wait_for(host: int) -> Any:
+    def wait_for(host: int) -> _Message:
         while True:
             try:
-                return pickle.loads(store.blocking_key_value_get_bytes(f"cegrpo/{_pod.meetings}/{host}", 5000))
+                return pickle.loads(store.blocking_key_value_get_bytes(f"cegrpo/{_pod.allgathers}/{host}", 5000))
             except RuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise HostLost(f"The coordinator was lost during {purpose}: {error}") from error
@@ -169,9 +191,9 @@ def _exchange(own: Any, purpose: str, patient: bool) -> list[Any]:
             if time.monotonic() > limit and not patient:
                 raise HostLost(f"Host {host} did not come to {purpose} within hosts.timeout_seconds={_pod.timeout:g}")
 
-    notes = [own if host == _pod.index else wait_for(host) for host in range(_pod.count)]
-    store.key_value_delete(f"cegrpo/{_pod.meetings - 1}/{_pod.index}")  # All are here, so all have read it.
-    return notes
+    messages = [own if host == _pod.index else wait_for(host) for host in range(_pod.count)]
+    store.key_value_delete(f"cegrpo/{_pod.allgathers - 1}/{_pod.index}")  # All are here, so all have read it.
+    return messages
 
 
 def _exit(status: int, message: str) -> None:

@@ -1,6 +1,7 @@
 """What a program sets before JAX starts: the allocator, the compilation cache, and its place among several hosts."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 from collections.abc import Mapping
@@ -14,11 +15,12 @@ _CACHE_BYTES = 20 << 30
 
 
 def keep_freed_memory() -> None:
-    """Makes glibc reuse large buffers.
+    """Makes glibc reuse large buffers, if the model will run on the CPU.
 
     By default it returns each to the kernel, and XLA then spends up to half of every step on page faults.
     """
-    if platform.libc_ver()[0] == "glibc":
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not (_has_tpu() or _has_gpu())
+    if on_cpu and platform.libc_ver()[0] == "glibc":
         for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 1 << 30), (_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
@@ -41,8 +43,8 @@ def join_hosts(timeout: float) -> None:
     settings = cluster_settings(os.environ, _has_tpu())
     if settings is not None and not jax.distributed.is_initialized():
         jax.distributed.initialize(**settings, initialization_timeout=max(int(timeout), 300))
-        # Already now, so that a host whose chips do not start can `hosts.leave` with its own status. JAX's exit would
-        # wait for the others, and abort. A TPU may number the hosts anew, so they connect again below.
+        # Already now, so that a host whose chips do not start can `multihost.leave` with its own status. JAX's exit
+        # would wait for the others, and abort. A TPU may number the hosts anew, so they connect again below.
         multihost.connect(state.process_id, state.num_processes, state.client, bool(state.service), timeout)
     if _has_tpu():
         _refuse_cpu_fallback()
@@ -56,7 +58,12 @@ def cluster_settings(environment: Mapping[str, str], has_tpu: bool) -> dict | No
     if environment.get("JAX_COORDINATOR_ADDRESS"):
         if "JAX_NUM_PROCESSES" not in environment or "JAX_PROCESS_ID" not in environment:
             return {}  # Slurm or MPI.
-        count, index = int(environment["JAX_NUM_PROCESSES"]), int(environment["JAX_PROCESS_ID"])
+        try:
+            count, index = int(environment["JAX_NUM_PROCESSES"]), int(environment["JAX_PROCESS_ID"])
+        except ValueError as error:
+            raise UserError(f"JAX_NUM_PROCESSES and JAX_PROCESS_ID must be whole numbers: {error}") from None
+        if not 0 <= index < count:
+            raise UserError(f"JAX_PROCESS_ID={index} must be from 0 to one below JAX_NUM_PROCESSES={count}")
         return {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
     if not has_tpu or environment.get("JAX_PLATFORMS") == "cpu":
         return None
@@ -79,7 +86,13 @@ def _refuse_cpu_fallback() -> None:
         jax.devices("tpu")
     except RuntimeError as error:  # It has the reason that JAX kept quiet.
         advice = "It needs cegrpo's `tpu` extra. To run on the CPU instead, set JAX_PLATFORMS=cpu"
-        raise OSError(f"This machine's TPU did not start: {error}\n{advice}") from error
+        raise UserError(f"This machine's TPU did not start: {error}\n{advice}") from error
+
+
+def _has_gpu() -> bool:
+    """Whether JAX has a plugin for GPUs, and NVIDIA's or AMD's driver is there."""
+    has_driver = Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
+    return has_driver and importlib.util.find_spec("jax_plugins") is not None
 
 
 def _has_tpu() -> bool:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from cegrpo.runtime import files
 from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
 
@@ -74,10 +75,7 @@ def _run_id(folder: Workdir, stage: str, resumed: bool) -> str:
     saved = folder.read_json(FILE, {"format": FORMAT})
     if not isinstance(saved, dict) or "format" not in saved:
         raise UserError(f"{folder.path / FILE} is damaged: delete it, and the stage gets a new W&B run")
-    if saved["format"] != FORMAT:
-        raise UserError(
-            f"{folder.path / FILE} has format {saved['format']}, and this cegrpo reads {FORMAT}: upgrade it"
-        )
+    files.require_format(saved["format"], FORMAT, folder.path / FILE)
     if not resumed or stage not in saved:
         saved[stage] = uuid.uuid4().hex
         folder.write_json(FILE, saved)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import socket
 import struct
 import time
@@ -15,7 +14,7 @@ from typing import Any, Protocol
 from etils import epath
 
 from cegrpo.runtime import files
-from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.errors import DataError, UserError
 from cegrpo.runtime.lock import Lock
 
 UPLOAD_SECONDS = 30.0
@@ -56,14 +55,11 @@ class Workdir:
         self.lock = Lock()
         # Listed first: a run that begins meanwhile writes format.json before anything else.
         clash = [name for name in files.names(self.path) if Path(name).stem in _OWN_NAMES]
-        marker = self.read_json("format.json", {})
-        if not isinstance(marker, dict):
-            raise UserError(f"{self.path / 'format.json'} is damaged: it holds no JSON object")
-        version = marker.get("format")
-        if version is None and clash:
+        version = self._read_object("format.json").get("format")
+        if version is not None:
+            files.require_format(version, FORMAT, path)
+        elif clash:
             raise UserError(f"{path} is no run's folder, and a run would overwrite its {clash[0]}: choose a new one")
-        if version not in (None, FORMAT):
-            raise UserError(f"{path} has format {version}, and this cegrpo reads {FORMAT}: upgrade it")
 
     def create(self, config: dict[str, Any]) -> None:
         self.write_json("format.json", {"format": FORMAT})
@@ -71,14 +67,14 @@ class Workdir:
 
     def read_text(self, name: str) -> str | None:
         """None if there is no such file."""
-        data = files.read(self.path / name)
-        with self._parsing(name):
-            return None if data is None else data.decode("utf-8-sig")
+        return files.read_text(self.path / name)
 
     def read_json(self, name: str, default: Any = None) -> Any:
-        data = files.read(self.path / name)
-        with self._parsing(name):
-            return default if data is None else json.loads(data)
+        return files.read_json(self.path / name, default)
+
+    def read_json_lines(self, name: str) -> list[Any]:
+        """Empty if there is no such file."""
+        return files.read_json_lines(self.path / name)
 
     def write_json(self, name: str, content: Any) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
@@ -94,7 +90,7 @@ class Workdir:
         return self.path / "checkpoints" / stage / which
 
     def summary(self) -> dict[str, Any]:
-        return self.read_json("summary.json", {})
+        return self._read_object("summary.json")
 
     def add_to_summary(self, name: str, entry: dict[str, Any]) -> None:
         if self.writes:
@@ -106,13 +102,10 @@ class Workdir:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, without a last one that a crash cut short."""
-        *lines, last = re.split("[\r\n]", self.read_text("metrics.jsonl") or "")
-        with self._parsing("metrics.jsonl"):
-            rows = [json.loads(line) for line in lines if line.strip()]
-            if not all(isinstance(row, dict) and {"stage", "step"} <= row.keys() for row in rows):
-                raise UserError("a row has no stage or no step")
-        with contextlib.suppress(ValueError):  # No row parses unless it is whole.
-            rows.append(json.loads(last))
+        file = self.path / "metrics.jsonl"
+        rows = files.read_json_lines(file, growing=True)
+        if not all(isinstance(row, dict) and "stage" in row and "step" in row for row in rows):
+            raise DataError(f"{file} is damaged: a row has no stage or no step")
         return rows
 
     @contextlib.contextmanager
@@ -131,7 +124,8 @@ class Workdir:
         def log(step: int, metrics: dict[str, Any], flush: bool = False) -> None:
             finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
             scalars = [{"tag": name, "simple_value": value} for name, value in finite.items()]
-            rows.add(_line({"stage": stage, "step": step} | dict.fromkeys(metrics) | finite), flush)
+            values = {name: finite.get(name) for name in metrics}  # JSON has no NaN.
+            rows.add(_line({"stage": stage, "step": step} | values), flush)
             events.add(_event(step=step, summary={"value": scalars}), flush)
 
         yield log
@@ -139,12 +133,11 @@ class Workdir:
         rows.add(b"", flush=True)
         events.add(b"", flush=True)
 
-    @contextlib.contextmanager
-    def _parsing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{self.path / name} is damaged: {error}") from error
+    def _read_object(self, name: str) -> dict[str, Any]:
+        content = self.read_json(name, {})
+        if not isinstance(content, dict):
+            raise DataError(f"{self.path / name} is damaged: it holds no JSON object")
+        return content
 
 
 class _GrowingFile:
@@ -181,4 +174,5 @@ def _event(**fields: Any) -> bytes:
     from tensorboardX.record_writer import masked_crc32c
 
     event = Event(wall_time=time.time(), **fields).SerializeToString()
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(event)), event))
+    length = struct.pack("<Q", len(event))
+    return length + struct.pack("<I", masked_crc32c(length)) + event + struct.pack("<I", masked_crc32c(event))

@@ -38,11 +38,9 @@ def export(setup: Setup, policy: LanguageModel, destination: epath.Path) -> None
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "export") if files.in_bucket(destination) else Path(destination)
         flaxvlm.export(model, setup.processor, folder, dtype)
-        (folder / INSTRUCTION_FILE).write_text(note + "\n", encoding="utf-8")
-        if files.in_bucket(destination):  # Nothing loads a folder until its config is there.
-            for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):
-                with files.blob(destination / file.name) as blob:
-                    blob.upload_from_filename(file)
+        files.write(folder / INSTRUCTION_FILE, (note + "\n").encode())
+        if files.in_bucket(destination):
+            files.upload_folder(folder, destination, marker="config.json")  # Nothing loads a folder without it.
 
 
 def _on_first_host(param: nnx.Param, dtype: DTypeLike) -> np.ndarray | None:

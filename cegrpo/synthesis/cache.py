@@ -7,9 +7,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from cegrpo.runtime.errors import UserError
+from cegrpo.runtime import files
+from cegrpo.runtime.errors import StorageError, UserError
 
-VERSION = 1
+FORMAT = 1
 
 
 def key_of(*parts: Any) -> str:
@@ -20,20 +21,24 @@ class Cache:
     """JSON objects by key, in a SQLite file. Each is committed as it comes. Threads and processes may share it."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
         self._lock = threading.Lock()
         try:
             self._database = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
-            raise OSError(f"cannot open the cache {path}: {error}") from None
-        [version] = self._run("PRAGMA user_version")
-        if version > VERSION:
+            raise StorageError(f"cannot open the cache {path}: {error}") from None
+        try:
+            [version] = self._run("PRAGMA user_version")
+            if version == 0:  # A new file.
+                self._run("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value TEXT NOT NULL)")
+                self._run(f"PRAGMA user_version = {FORMAT}")
+            else:
+                files.require_format(version, FORMAT, f"the cache {path}")
+        except UserError:
             self.close()
-            raise UserError(f"the cache {path} has format {version}, from a newer cegrpo; upgrade to use it")
-        if version < VERSION:
-            self._run("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value TEXT NOT NULL)")
-            self._run(f"PRAGMA user_version = {VERSION}")
+            raise
 
     def get(self, key: str) -> dict[str, Any] | None:
         row = self._run("SELECT value FROM entries WHERE key = ?", key)
@@ -56,4 +61,4 @@ class Cache:
             with self._lock:
                 return self._database.execute(statement, values).fetchone()
         except sqlite3.Error as error:
-            raise OSError(f"cannot use the cache {self._path}: {error}") from None
+            raise StorageError(f"cannot use the cache {self._path}: {error}") from None

@@ -79,8 +79,11 @@ def read_reply(body: str) -> Reply | None:
         return None
     if finish in ("error", "abort", "insufficient_system_resource"):
         return None
-    refusal = "the model declined" if message.get("refusal") else None
-    refusal = "stopped by a content filter" if finish.startswith("content_filter") else refusal
+    refusal = None
+    if finish.startswith("content_filter"):
+        refusal = "stopped by a content filter"
+    elif message.get("refusal"):
+        refusal = "the model declined"
     # Some servers count hidden reasoning in the total only.
     return Reply("" if refusal else text, finish == "length", read, max(written, total - read), refusal)
 

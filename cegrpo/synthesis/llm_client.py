@@ -55,7 +55,8 @@ class Endpoint:
         parts = [part.strip() for part in text.split(",")]
         if len(parts) not in (2, 3) or not all(parts) or not all(part.isprintable() for part in parts):
             raise UserError(f"an endpoint is {SYNTAX}, such as my-model,http://localhost:8000/v1,MY_API_KEY")
-        model, url, variable = parts[0], parts[1], parts[2] if parts[2:] else None
+        model, url = parts[:2]
+        variable = parts[2] if len(parts) == 3 else None
         try:
             split = urllib.parse.urlsplit(url)
             valid = split.scheme in ("http", "https") and split.hostname and split.port != 0 and " " not in url
@@ -88,13 +89,15 @@ class Client:
         self.endpoint = endpoint
         self._key = read_key(endpoint)
         self._cache = Cache(cache / "replies.sqlite")
-        # Given no key, the library would send OPENAI_API_KEY. Its retries can be neither shared nor interrupted.
+        # Given no key, the library would send OPENAI_API_KEY. Its retries are off: they cannot be interrupted, do not
+        # pause the other threads at a rate limit, and go on when the quota is spent.
         http = openai.DefaultHttpxClient(follow_redirects=False)
         self._api = openai.OpenAI(base_url=endpoint.url, api_key="unused", max_retries=0, http_client=http)
         # It also makes headers of other OPENAI_* variables, which are not for this server.
         self._headers: dict[str, Any] = {
             name: openai.omit for name in self._api.default_headers if name not in ("Accept", "Content-Type")
-        } | {"Authorization": f"Bearer {self._key}" if self._key else openai.omit}
+        }
+        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
         self._slots = threading.Semaphore(concurrency)
         self._lock = threading.Lock()
         self._asking: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
@@ -159,10 +162,7 @@ class Client:
     def _send(self, request: dict[str, Any]) -> Reply | str:
         """The reply, or the error that is about this request alone."""
         for retry, backoff in enumerate((*BACKOFF, 0.0)):
-            while (pause := self._paused_until - time.monotonic()) > 0 and not self._stopped.wait(pause):
-                pass
-            if self._stopped.is_set():
-                raise EndpointError(self._why_stopped)
+            self._wait_out_pause()
             status, wait = None, backoff * random.uniform(1, 1.25)
             try:
                 response = self._api.chat.completions.with_raw_response.create(
@@ -191,13 +191,21 @@ class Client:
                 if status == 500:  # Some inputs always crash a server, and must not block the job for good.
                     return problem
                 break
-            _log.log(
-                logging.INFO if wait > 5 else logging.DEBUG, "%s: waiting %.0f s (%s)", self.endpoint, wait, problem
-            )
+            level = logging.INFO if wait > 5 else logging.DEBUG
+            _log.log(level, "%s: waiting %.0f s (%s)", self.endpoint, wait, problem)
             if status == 429:  # The limit is the account's, so every thread waits.
                 self._paused_until = max(self._paused_until, time.monotonic() + wait)
             self._stopped.wait(wait)
         raise self._stop(problem)  # Outside the handlers, so that no traceback shows the server's own words.
+
+    def _wait_out_pause(self) -> None:
+        """Returns once no rate limit is in force, which another thread may prolong. Raises if the client stops."""
+        while not self._stopped.is_set():
+            pause = self._paused_until - time.monotonic()
+            if pause <= 0:
+                return
+            self._stopped.wait(pause)
+        raise EndpointError(self._why_stopped)
 
     def _refused(self, key: str, problem: str) -> Reply:
         self._refusals.add(key)
@@ -221,7 +229,7 @@ class Client:
 
 
 def read_key(endpoint: Endpoint) -> str:
-    """Its key from the environment, or "" if it names none. A ValueError never shows the key."""
+    """Its key from the environment, or "" if it names none. No error shows the key."""
     if endpoint.key_variable is None:
         return ""
     key = os.environ.get(endpoint.key_variable, "").strip()

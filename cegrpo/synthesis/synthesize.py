@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from cegrpo.data.images import open_image
 from cegrpo.data.schema import make_problem, read_record
+from cegrpo.runtime import files
 from cegrpo.runtime.errors import DataError
 from cegrpo.synthesis import teachers
 from cegrpo.synthesis.cache import Cache, key_of
@@ -26,7 +27,7 @@ from cegrpo.tasks.geometry.trace import parse
 from cegrpo.tasks.scorer import Scorer
 from cegrpo.types import Problem, Skipped
 
-VERSION = 1
+FORMAT = 1
 MAX_REPLY_CHARS = 100_000
 
 
@@ -74,7 +75,8 @@ class Teachers:
             choices = list(row.choices or ())
             make_problem(row.id, None, question=row.question, answer=row.answer, choices=choices, metadata={})
             for attempt in range(self.settings.attempts):
-                if isinstance(outcome := self._attempt(row, row.image, attempt), Problem):
+                outcome = self._attempt(row, row.image, attempt)
+                if isinstance(outcome, Problem):
                     break
         except DataError as error:
             return Rejected(row.id, f"source: {error}")
@@ -108,8 +110,10 @@ class Teachers:
     def _once(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
         """A check's verdict, from disk if this release has made it before, so that resuming runs no code again."""
         key = key_of(self.release, check.__name__, arguments)
-        if (verdict := self.verdicts.get(key)) is None:
-            self.verdicts.put(key, verdict := {"reason": check(*arguments)})
+        verdict = self.verdicts.get(key)
+        if verdict is None:
+            verdict = {"reason": check(*arguments)}
+            self.verdicts.put(key, verdict)
         return verdict["reason"]
 
 
@@ -138,17 +142,17 @@ def synthesize(
 
         kept, reasons = 0, collections.Counter[str]()
         with (
-            _writing(out / "report.json") as write_report,
-            _writing(out / "problems.jsonl") as keep,
-            _writing(out / "rejected.jsonl") as reject,
+            files.replacing(out / "report.json") as write_report,
+            files.replacing(out / "problems.jsonl") as keep,
+            files.replacing(out / "rejected.jsonl") as reject,
             tqdm(outcomes, unit=" rows", disable=None) as progress,
         ):
             for outcome in progress:
                 if isinstance(outcome, Problem):
-                    keep(_record(outcome, out))
+                    keep(_json_line(_record(outcome, out)))
                     kept += 1
                 else:
-                    reject(dataclasses.asdict(outcome))
+                    reject(_json_line(dataclasses.asdict(outcome)))
                     reasons[outcome.reason.partition(":")[0]] += 1
                 progress.set_postfix(kept=kept, refresh=False)
             tokens = {name: client.tokens() for name, client in clients.items()}
@@ -163,7 +167,7 @@ def synthesize(
                 },
                 "settings": vars(settings) | {name: str(client.endpoint) for name, client in clients.items()},
             }
-            write_report(report)
+            write_report(_json_line(report))
         return report
 
 
@@ -182,41 +186,37 @@ def _record(problem: Problem, out: Path) -> dict[str, Any]:
     image = problem.image
     assert image is not None
     name = f"images/{image_digest(image)[:32]}.{str(open_image(image).format).lower()}"
-    if not (out / name).exists():
-        (out / "images").mkdir(exist_ok=True)
-        (partial := out / "image.partial").write_bytes(image if isinstance(image, bytes) else image.read_bytes())
-        partial.replace(out / name)
+    with files.writing(out / name):
+        if not (out / name).exists():
+            files.write(out / name, image if isinstance(image, bytes) else image.read_bytes())
     record = {"id": problem.id, "image": name, "question": problem.question, "choices": problem.choices}
     record |= {"answer": problem.answer, "trace": problem.trace}
     return record | {key: value for key, value in problem.metadata.items() if key not in record}
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[Callable[[Any], object]]:
-    """A function that writes a line of JSON. `path` changes only once all are written."""
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        yield lambda value: file.write(json.dumps(value, ensure_ascii=False) + "\n")
-    partial.replace(path)
+def _json_line(value: Any) -> bytes:
+    return (json.dumps(value, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 @contextlib.contextmanager
 def _claimed(out: Path, source: str) -> Iterator[None]:
     """Holds `out` for this process and this source."""
     marker = out / "synthesis.json"
-    if out.exists() and not marker.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise DataError(f"{out} exists and is not from `cegrpo data synthesize`; choose a new or empty folder")
-    out.mkdir(parents=True, exist_ok=True)
-    with marker.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DataError(f"another synthesis is running in {out}") from None
-        if not marker.stat().st_size:
-            print(json.dumps({"version": VERSION, "source": source}), file=file, flush=True)
+    with files.writing(out):
+        if out.exists() and not marker.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise DataError(f"{out} exists and is not from `cegrpo data synthesize`; choose a new or empty folder")
+        out.mkdir(parents=True, exist_ok=True)
+        file = marker.open("ab", buffering=0)
+    with file:
+        with files.writing(marker):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DataError(f"another synthesis is running in {out}") from None
+            if not marker.stat().st_size:
+                file.write(json.dumps({"version": FORMAT, "source": source}).encode() + b"\n")
         stored = read_record(marker)
-        if stored.get("version") != VERSION:
-            raise DataError(f"{out} has format {stored.get('version')}, from a newer cegrpo; upgrade to use it")
+        files.require_format(stored.get("version"), FORMAT, out)
         if stored.get("source") != source:
             raise DataError(
                 f"{out} holds the traces of {stored.get('source')}; choose another folder, "

@@ -26,8 +26,8 @@ T = TypeVar("T")
 class Checkpoints:
     """Keeps the last tree saved to a folder, with a few notes on it. A save is whole or absent.
 
-    Every host makes the same calls, in step, but for `check`, which involves no other host. A save that fails raises an
-    OSError from the next call.
+    Every host makes the same calls, in step, but for `check`, which involves no other host. A save that fails raises a
+    `StorageError` from the next call.
     """
 
     # Not Orbax's CheckpointManager: asking it for a save's error hides that error from its own thread, which then
@@ -36,7 +36,7 @@ class Checkpoints:
     def __init__(self, folder: str | os.PathLike[str], read_only: bool = False) -> None:
         self._folder, self._read_only = files.locate(folder), read_only
         self._whole: int | None = None
-        self._survey()
+        self._find_latest()
         options: dict[str, Any] = {
             # If a background thread fails to make a directory, as on a full disk, the writers wait minutes for it.
             "async_options": ocp.options.AsyncOptions(create_directories_asynchronously=False),
@@ -74,7 +74,7 @@ class Checkpoints:
         """Copies `tree` off the devices, and writes it in the background. The one before is deleted afterwards."""
         self.wait()
         if self._read_only or (self._whole is not None and step <= self._whole):
-            raise UserError(f"Cannot save step {step} in {self._folder}, which is read-only or has come as far")
+            raise ValueError(f"Cannot save step {step} in {self._folder}, which is read-only or has come as far")
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(_by_name(tree)),
             notes=ocp.args.JsonSave({"format": FORMAT, **notes}),
@@ -90,14 +90,14 @@ class Checkpoints:
 
     def wait(self) -> None:
         if self._saving:
-            concurrent.futures.wait([self._saving[1]])
-            (_, outcome), self._saving = self._saving, None
+            _, outcome = self._saving
+            concurrent.futures.wait([outcome])  # First, so that a save is not forgotten if Ctrl-C ends the wait.
+            self._saving = None
             outcome.result()
 
     def notes(self) -> dict[str, Any]:
         notes = self._restore(notes=ocp.args.JsonRestore())["notes"]
-        if notes["format"] != FORMAT:
-            raise UserError(f"{self._folder} has format {notes['format']}, and this cegrpo reads {FORMAT}: upgrade it")
+        files.require_format(notes.get("format"), FORMAT, self._folder)
         return notes
 
     def restore(self, like: T) -> T:
@@ -111,8 +111,14 @@ class Checkpoints:
         self.wait()
         if self._whole is None:
             raise UserError(f"{self._folder} has no checkpoint")
-        with multihost.deadline("restoring a checkpoint"):
-            return self._orbax.restore(self._folder / str(self._whole), args=ocp.args.Composite(**items))
+        checkpoint = self._folder / str(self._whole)
+        try:
+            with multihost.deadline("restoring a checkpoint"):
+                return self._orbax.restore(checkpoint, args=ocp.args.Composite(**items))
+        except jax.errors.JaxRuntimeError:  # The devices', such as a lack of memory.
+            raise
+        except Exception as error:  # Orbax raises even a plain Exception for a damaged file.
+            raise StorageError(f"Cannot read the checkpoint {checkpoint}: {_gist(error)}") from error
 
     def _finish(self, step: int) -> None:
         with self._explained(step):
@@ -120,7 +126,7 @@ class Checkpoints:
             self._whole = step
             self._delete_others()
 
-    def _survey(self) -> None:
+    def _find_latest(self) -> None:
         self._whole = _last_whole(self._folder)
         self._delete_others()
 
@@ -130,7 +136,10 @@ class Checkpoints:
             return
         for name in files.names(self._folder):
             if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", name) and name != str(self._whole):
-                (self._folder / name).rmtree(missing_ok=True)
+                try:
+                    (self._folder / name).rmtree(missing_ok=True)
+                except Exception as error:  # Those of gcsfs are no OSErrors.
+                    raise StorageError(f"Cannot delete {self._folder / name}: {_gist(error)}") from error
 
     def _worth_logging(self, record: logging.LogRecord) -> bool:
         """Each of Orbax's threads logs the traceback of a failed write, which would bury the error that we raise."""
@@ -142,9 +151,9 @@ class Checkpoints:
             yield
         except Exception as error:  # Each library has its own kind: tensorstore's for a full disk is ValueError.
             with contextlib.suppress(Exception):
-                self._survey()
+                self._find_latest()
             full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
-            cause = "the disk is full" if full else f"a write failed ({str(error).partition(' [')[0] or repr(error)})"
+            cause = "the disk is full" if full else f"a write failed ({_gist(error)})"
             left = "There is none from before" if self._whole is None else f"That of step {self._whole} is still whole"
             raise StorageError(
                 f"Cannot save the checkpoint of step {step} in {self._folder}: {cause}. {left}"
@@ -154,6 +163,11 @@ class Checkpoints:
 def saved_step(folder: str | os.PathLike[str]) -> int:
     """The step of the checkpoint in a folder, or 0 if there is none."""
     return _last_whole(files.locate(folder)) or 0
+
+
+def _gist(error: Exception) -> str:
+    """On one line, and without the source locations that tensorstore appends in brackets."""
+    return " ".join(str(error).partition(" [")[0].split()) or repr(error)
 
 
 def _last_whole(folder: epath.Path) -> int | None:

@@ -200,11 +200,10 @@ def _quantity(form: Form) -> Quantity | None:
             return Quantity("arc", points)
         case "LengthOf", "Arc", 2 | 3:
             return Quantity("arc length", points)
-        case "AreaOf" | "PerimeterOf", shape, count if count >= 3 and "Sector" not in (
-            shape,
-            form.args[0].args[0].head,
-        ):
-            return Quantity(form.head.removesuffix("Of").lower(), points)
+        case "AreaOf" | "PerimeterOf", shape, count if count >= 3:
+            inner_shape = form.args[0].args[0].head
+            if "Sector" not in (shape, inner_shape):
+                return Quantity(form.head.removesuffix("Of").lower(), points)
     return None
 
 

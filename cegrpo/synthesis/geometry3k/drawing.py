@@ -86,7 +86,11 @@ def plain_frame(diagram: Diagram) -> str:
     if lengths := _lengths(diagram):
         pair, length = next(iter(lengths.items()))
         return f"set_frame({pair[0]}, {pair[1]})\n{pair[0]}, {pair[1]} = (0, 0), ({length}, 0)"
-    pair = next(iter([circle.centre + circle.through[0] for circle in diagram.circles] or diagram.segments))
+    if diagram.circles:
+        circle = diagram.circles[0]
+        pair = circle.centre + circle.through[0]
+    else:
+        pair = next(iter(diagram.segments))
     return f"set_frame({pair[0]}, {pair[1]})\n{pair[0]} = (0, 0)"
 
 

@@ -31,7 +31,10 @@ def parse_form(text: str) -> Form:
         return Form(text)
     args, depth = [""], 0
     for character in call[2]:
-        depth += (character in "({") - (character in ")}")
+        if character in "({":
+            depth += 1
+        elif character in ")}":
+            depth -= 1
         if depth < 0:  # As in `Mul(a,b)+Mul(c,d)`.
             return Form(text)
         if character == "," and depth == 0:
