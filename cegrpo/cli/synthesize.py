@@ -1,12 +1,13 @@
 """`cegrpo data synthesize`."""
 
 import argparse
-import itertools
 from pathlib import Path
 from typing import Any
 
 from cegrpo.cli.command import Commands, Output, add_command
-from cegrpo.cli.measurements import ENDPOINT, endpoint
+from cegrpo.cli.measurements import ENDPOINT
+from cegrpo.runtime import files
+from cegrpo.runtime.errors import DataError
 
 
 def add(data: Commands) -> None:
@@ -31,25 +32,20 @@ def _count(text: str) -> int:
 
 
 def _synthesize(args: argparse.Namespace) -> Output:
-    from cegrpo.data import mixtures, prepared_store, sources
-    from cegrpo.runtime.errors import DataError
-    from cegrpo.stages import splits
-    from cegrpo.synthesis.synthesize import Settings, synthesize
-    from cegrpo.tasks.sandbox import Sandbox
-    from cegrpo.tasks.scorer import Scorer
+    from cegrpo.synthesis.llm_client import Endpoint
+    from cegrpo.synthesis.synthesize import Settings
+    from cegrpo.tools.synthesize_data import synthesize_source
 
-    vision, solver = endpoint(args.vision), endpoint(args.solver)
-    settings = Settings(vision, solver, args.attempts, not args.hide_answer, args.max_tokens, args.concurrency)
-    out = Path(args.out).expanduser()
-    # The playground draws all that it is asked for at once.
-    playground = args.source.startswith("playground:")
-    found = splits.read(args.source, args.limit).problems if playground else splits.rows(args.source)
-    rest = itertools.islice(found, args.limit)
-    rows = itertools.chain(list(itertools.islice(rest, 1)), rest)  # A mistyped source fails before it claims `out`.
-    place = mixtures.place_of(args.source)
-    source = mixtures.SCHEME + prepared_store.absolute(place) if place else sources.absolute(args.source)
-    with Sandbox(workers=1, require_isolation=not args.no_isolation) as sandbox:
-        report = synthesize(source, rows, out, settings, Scorer(sandbox))
+    settings = Settings(
+        vision=Endpoint.parse(args.vision),
+        solver=Endpoint.parse(args.solver),
+        attempts=args.attempts,
+        show_answer=not args.hide_answer,
+        max_tokens=args.max_tokens,
+        concurrency=args.concurrency,
+    )
+    out = files.expand_home(args.out)
+    report = synthesize_source(args.source, out, settings, args.limit, require_isolation=not args.no_isolation)
     text = _summary(report, out)
     if not report["kept"]:
         raise DataError(text)

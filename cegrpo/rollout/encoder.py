@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import json
 import logging
 import operator
 from collections.abc import Sequence
@@ -16,8 +15,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from cegrpo.data.images import open_image
-from cegrpo.runtime import multihost
-from cegrpo.runtime.errors import UserError
+from cegrpo.runtime import files, multihost
+from cegrpo.runtime.errors import DataError
 from cegrpo.tasks.geometry.prompt import user_text
 from cegrpo.tasks.geometry.reward import GEOMETRY
 from cegrpo.tasks.task import Task
@@ -35,7 +34,26 @@ def instruction_of(model_folder: Path, given: str | None = None, task: Task = GE
     if given is not None:
         return given
     file = model_folder / INSTRUCTION_FILE
-    return task.instruction_for(json.loads(file.read_bytes())["instruction"] if file.exists() else None)
+    note = files.read_json(file, {"instruction": None})
+    if not isinstance(note, dict) or "instruction" not in note:
+        raise DataError(f"{file} is damaged: it holds no instruction")
+    return task.instruction_for(note["instruction"])
+
+
+def encode_prompt(
+    processor: Processor, problem: Problem, instruction: str, max_tokens: float, max_image_tokens: int | None
+) -> Encoded:
+    """A problem's tokens and patches, or a DataError that says why a run with these limits cannot use it."""
+    image = None if problem.image is None else open_image(problem.image)
+    try:
+        prompt = processor.prompt(user_text(problem.question, problem.choices, instruction), image)
+    except ValueError as error:  # The processor's, or Pillow's for a mode that it cannot convert.
+        raise DataError(str(error)) from error
+    if max_image_tokens and len(prompt.image_at) > max_image_tokens:
+        raise DataError(f"its image is too thin to fit model.max_image_tokens={max_image_tokens}")
+    if len(prompt.ids) > max_tokens:
+        raise DataError(f"its prompt has {len(prompt.ids)} tokens, over prompt.max_tokens={max_tokens}")
+    return prompt
 
 
 class PromptEncoder:
@@ -93,7 +111,7 @@ class PromptEncoder:
                 prompts[problem] = (
                     self._ahead.pop(problem).result() if problem in self._ahead else self._prompt(problem)
                 )
-            except ValueError as error:
+            except DataError as error:
                 log.warning("Problem %s cannot be used: %s", problem.id, error)
                 self._cache[problem] = Skipped(problem.id, str(error))
         images = [prompt.patches for prompt in prompts.values() if prompt.patches is not None]
@@ -113,13 +131,7 @@ class PromptEncoder:
             return encode_images(self.tower, images, self._mesh, self._dtype, largest, most)
 
     def _prompt(self, problem: Problem) -> Encoded:
-        image = None if problem.image is None else open_image(problem.image)
-        prompt = self.processor.prompt(user_text(problem.question, problem.choices, self.instruction), image)
-        if self._max_image_tokens and len(prompt.image_at) > self._max_image_tokens:
-            raise UserError(f"its image is too thin to fit model.max_image_tokens={self._max_image_tokens}")
-        if len(prompt.ids) > self._max_tokens:
-            raise UserError(f"its prompt has {len(prompt.ids)} tokens, over prompt.max_tokens={self._max_tokens}")
-        return prompt
+        return encode_prompt(self.processor, problem, self.instruction, self._max_tokens, self._max_image_tokens)
 
 
 def _size(trunk: Trunk | Skipped) -> int:
