@@ -134,7 +134,7 @@ class Decoder(nnx.Module):
         return self.norm(x), jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_layer)
 
     def logits(self, hidden: Float[Array, "batch length width"]) -> Float[Array, "batch length vocab"]:
-        """In float32, whatever the weights' dtype. The head may have been replaced by its `sharding.copies`."""
+        """In float32, whatever the weights' dtype. The head may have gone through `sharding.replicate_per_shard`."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         matrix = head.weight[...].astype(hidden.dtype)
         logits = _project(hidden.reshape(*matrix.shape[:-2], -1, matrix.shape[-1]), matrix)
@@ -151,7 +151,8 @@ def _project(hidden: Float[Array, "*copies tokens width"], head: Float[Array, "*
 
 def _project_back(operands: tuple[Array, Array], d_logits: Array) -> tuple[Array, Array]:
     """In the operands' dtype. Left in float32, these two products would take a GPU twice as long."""
-    (hidden, head), d_logits = operands, d_logits.astype(operands[0].dtype)
+    hidden, head = operands
+    d_logits = d_logits.astype(hidden.dtype)
     return jnp.einsum("...tv,...vd->...td", d_logits, head), jnp.einsum("...tv,...td->...vd", d_logits, hidden)
 
 

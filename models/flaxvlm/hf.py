@@ -23,10 +23,11 @@ from jax.typing import DTypeLike
 
 from flaxvlm import qwen3vl, smolvlm
 from flaxvlm.attention import best_kernel
-from flaxvlm.errors import FolderExistsError, ModelError, ModelNotFoundError
+from flaxvlm.errors import DiskError, FolderExistsError, ModelError, ModelNotFoundError, disk_errors, one_line
 from flaxvlm.model import Model
 from flaxvlm.params import abstract_sharded, map_weights
 from flaxvlm.processing import Processor
+from flaxvlm.settings import check_sizes, read_json
 from flaxvlm.sharding import make_mesh
 
 FAMILIES: dict[str, ModuleType] = {"qwen3_vl": qwen3vl, "idefics3": smolvlm}  # By `model_type`.
@@ -42,12 +43,11 @@ def load(source: Source, mesh: Mesh | None = None, dtype: DTypeLike = jnp.float3
     """Loads the weights of a folder or hub id onto `mesh`, by default all devices.
 
     Each device's shard is read from the files by itself, so the host never holds the whole model. A tensor that is
-    missing, left over or of the wrong shape is a ValueError.
+    missing, left over or of the wrong shape is a `ModelError`, which is a ValueError.
     """
     mesh = mesh or make_mesh()
-    model = abstract_sharded(
-        abstract_model(source), mesh, dtype
-    )  # Refuses an unsupported model before its weights download.
+    shapes = abstract_model(source)  # Refuses an unsupported model before its weights download.
+    model = abstract_sharded(shapes, mesh, dtype)
     model.use_kernel(best_kernel(mesh.devices.flat[0], dtype))
     return read_weights(source, model)
 
@@ -60,7 +60,10 @@ def abstract_model(source: Source) -> Model:
 
 def published_model(hub_id: str) -> Model | None:
     """The same with no download, if a family knows the sizes of that model."""
-    return next((f.build(config) for f in FAMILIES.values() if (config := f.published_config(hub_id))), None)
+    for family in FAMILIES.values():
+        if config := family.published_config(hub_id):
+            return family.build(config)
+    return None
 
 
 def read_weights(source: Source, like: T, prefix: str = "") -> T:
@@ -104,31 +107,43 @@ def export(model: Model, processor: Processor, destination: Source, dtype: DType
     The config and tokenizer files are the source's own, so whichever transformers read those reads these.
     """
     destination = Path(destination)
-    if destination.exists() and any(destination.iterdir()):
-        raise FolderExistsError(f"{destination} is not empty: export to a new folder")
+    with disk_errors("write", destination):
+        if destination.exists() and any(destination.iterdir()):
+            raise FolderExistsError(f"{destination} is not empty: export to a new folder")
     family, config = _family(processor.folder)
     if _shapes(family, model) != _shapes(family, family.build(config)):
         raise ModelError(f"The processor's config.json, in {processor.folder}, describes another model")
     for section in (config, config["text_config"], config["vision_config"]):
         section.update({key: jnp.dtype(dtype).name for key in ("dtype", "torch_dtype") if key in section})
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        folder = Path(scratch, "export")
-        folder.mkdir()
+    with disk_errors("write", destination), _new_folder(destination) as folder:
         for pattern in SIDE_FILES:
             for file in processor.folder.glob(pattern):
                 if file.name != INDEX:
                     shutil.copyfile(file, folder / file.name)
         for name, content in {"config.json": config, **processor.changed_files()}.items():
             _write_json(folder / name, content)
-        _write_tensors(folder, family, model, jnp.dtype(dtype))
+        try:
+            _write_tensors(folder, family, model, jnp.dtype(dtype))
+        except safetensors.SafetensorError as error:  # As it reports a full disk.
+            raise DiskError(f"Cannot write {destination}: {error}") from error
+
+
+@contextlib.contextmanager
+def _new_folder(destination: Path) -> Iterator[Path]:
+    """An empty folder that becomes `destination` if the block ends well."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        folder = Path(scratch, "export")
+        folder.mkdir()
+        yield folder
         folder.replace(destination)
 
 
 def _folder(source: Source, patterns: list[str]) -> Path:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises for an unknown ~user.
+    with disk_errors("read", path):
+        if path.is_dir():
+            return path
     # Only what looks like "owner/name", and like no path here, may reach the network.
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or path.parent.exists():
         raise ModelNotFoundError(f"There is no model folder {path}")
@@ -140,16 +155,19 @@ def _download(source: str, *patterns: str) -> Path:
     """Once in a process, so that a run's later stages need no network, and get the revision that it began with."""
     try:
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
-        raise ModelNotFoundError(f"{source} is no folder, and the Hugging Face hub did not give it: {error}") from error
+    except Exception as error:  # The client's errors share no base: some are its transport's.
+        raise ModelNotFoundError(
+            f"{source} is no folder, and the Hugging Face hub did not give it: {one_line(error)}"
+        ) from error
 
 
 def _family(folder: Path) -> tuple[ModuleType, dict[str, Any]]:
-    config = json.loads((folder / "config.json").read_bytes())
-    kind = config.get("model_type", "")
+    config = read_json(folder / "config.json")
+    kind = str(config.get("model_type", ""))
     if kind not in FAMILIES:
         what = "Mixture-of-experts models are" if kind.endswith("moe") else f"The model type {kind!r} is"
         raise ModelError(f"{what} not supported ({folder}): use a dense Qwen3-VL, or SmolVLM")
+    check_sizes(config, folder / "config.json")
     return FAMILIES[kind], config
 
 
@@ -178,12 +196,14 @@ def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
     """Lazy slices of all tensors, by name."""
     files = {"model.safetensors"}
     if (folder / INDEX).exists():
-        files = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        files = set(read_json(folder / INDEX)["weight_map"].values())
     tensors: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         for file in sorted(files):
             try:
-                reader = stack.enter_context(safetensors.safe_open(folder / file, "np"))
+                with disk_errors("read", folder / file):
+                    (folder / file).open("rb").close()  # safetensors calls any file that it cannot open missing.
+                    reader = stack.enter_context(safetensors.safe_open(folder / file, "np"))
             except safetensors.SafetensorError as error:
                 raise ModelError(f"{folder / file} is damaged or incomplete: {error}") from error
             tensors |= {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
@@ -193,7 +213,10 @@ def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
 def _drop_copied_head(folder: Path, family: ModuleType, tensors: dict[str, Any]) -> None:
     """Some tools save a tied head as well. One row tells such a copy from a head that was trained apart."""
     head, table = (_tensor_name(family, f"language.decoder.{name}.weight") for name in ("lm_head", "embed_tokens"))
-    if head in tensors and table in tensors and not np.array_equal(tensors.pop(head)[:1], tensors[table][:1]):
+    if head not in tensors or table not in tensors:
+        return
+    copy = tensors.pop(head)
+    if not np.array_equal(copy[:1], tensors[table][:1]):
         raise ModelError(f"{head} in {folder} differs from the embeddings: set tie_word_embeddings to false")
 
 

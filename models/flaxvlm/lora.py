@@ -73,11 +73,13 @@ def initial_adapters(like: T, seed: int) -> T:
     """The trained part of an abstract model, with values that change nothing yet."""
 
     def initial(path: str, param: nnx.Param) -> jax.Array:
-        bound = param.shape[-1] ** -0.5 * path.endswith("down")
-        values = np.random.default_rng([seed, zlib.crc32(path.encode())]).uniform(-bound, bound, param.shape)
-        return jax.make_array_from_callback(
-            param.shape, param.get_value().sharding, values.astype(param.dtype).__getitem__
-        )
+        if path.endswith("down"):
+            bound = param.shape[-1] ** -0.5
+            rng = np.random.default_rng([seed, zlib.crc32(path.encode())])
+            values = rng.uniform(-bound, bound, param.shape).astype(param.dtype)
+        else:
+            values = np.zeros(param.shape, param.dtype)
+        return jax.make_array_from_callback(param.shape, param.get_value().sharding, lambda index: values[index])
 
     return map_weights(initial, trainable(like))
 

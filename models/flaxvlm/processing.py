@@ -48,9 +48,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if _is_animated(image):
         raise ModelError("Video and animated images are not supported: pass one still image")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16") or (
-        image.mode == "I" and np.asarray(image).max() > 255
-    ):  # Pillow would clip at 255.
+    has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255)
+    if has_16_bits:  # Pillow would clip at 255.
         grey = np.asarray(image)
         grey = np.where(grey == image.info.get("transparency", -1), 255, grey >> 8)
         image = Image.fromarray(grey.clip(0, 255).astype(np.uint8))

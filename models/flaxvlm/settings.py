@@ -2,13 +2,49 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from flaxvlm.decoder import DecoderConfig
-from flaxvlm.errors import ModelError, ModelNotFoundError
+from flaxvlm.errors import ModelError, ModelNotFoundError, disk_errors
 from flaxvlm.rotary import Rotary, frequencies
 
 Json = dict[str, Any]
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "out_hidden_size", "head_dim", "num_hidden_layers", "depth"),
+    *("num_heads", "num_attention_heads", "num_key_value_heads", "num_position_embeddings"),
+    *("image_size", "patch_size", "temporal_patch_size", "spatial_merge_size"),
+)
+
+
+def read_json(file: Path) -> Json:
+    """The object in a file. Looking up a key that it lacks, at any depth, is a ModelError that names the file."""
+
+    class Section(Json):
+        def __missing__(self, key: str) -> NoReturn:
+            raise ModelError(f"{file} has no {key!r}")
+
+    with disk_errors("read", file):
+        data = file.read_bytes()
+    try:
+        content = json.loads(data, object_hook=Section)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{file} is damaged: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{file} is damaged: it holds no JSON object")
+    return content
+
+
+def check_sizes(config: Json, file: Path) -> None:
+    """Refuses a config.json whose sizes could build no model."""
+    for name in ("text_config", "vision_config"):
+        section = config[name]
+        if not isinstance(section, dict):
+            raise ModelError(f"{file} is damaged: its {name} is no JSON object")
+        for key in _SIZES:
+            size = section.get(key, 1)
+            if not isinstance(size, int) or size < 1:
+                raise ModelError(f"{file} has {name}.{key}={size!r}, which must be a whole number from 1")
 
 
 def require(section: Json, key: str, value: Any) -> None:
@@ -50,15 +86,15 @@ def decoder_config(config: Json, axes: tuple[int, ...], qk_norm: bool) -> Decode
 
 def image_settings(folder: Path) -> tuple[dict[str, Json], list[Json]]:
     """The processor's files by name, and each copy in them of the image settings. The first copy counts."""
-    names = ("processor_config.json", "preprocessor_config.json")
-    files = {name: json.loads((folder / name).read_bytes()) for name in names if (folder / name).exists()}
-    copies = list(filter(None, [files.get(names[0], {}).get("image_processor"), files.get(names[1])]))
+    nested, flat = "processor_config.json", "preprocessor_config.json"
+    files = {name: read_json(folder / name) for name in (nested, flat) if (folder / name).exists()}
+    copies = [copy for copy in (files.get(nested, {}).get("image_processor"), files.get(flat)) if copy]
     if not copies:
-        raise ModelNotFoundError(f"{folder} has no {names[1]}")
+        raise ModelNotFoundError(f"{folder} has no {flat}")
     return files, copies
 
 
 def stop_ids(folder: Path) -> list[int]:
     file = folder / "generation_config.json"
-    stop = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
+    stop = read_json(file).get("eos_token_id") if file.exists() else None
     return [stop] if isinstance(stop, int) else stop or []

@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 from jaxtyping import Bool, Int
+
+from flaxvlm.errors import ModelError, one_line
 
 _TEXT = "\0"  # Stands for the user's text while the chat template is rendered.
 
@@ -23,14 +26,20 @@ class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int, stop_ids: Iterable[int], vision_ids: Iterable[int]) -> None:
         from transformers import AutoTokenizer  # Takes seconds, so it waits until it is needed.
 
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+        except Exception as error:  # For a damaged file, the tokenizers library raises a plain Exception.
+            raise ModelError(f"Cannot load the tokenizer in {folder}: {one_line(error)}") from error
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.encode_special_tokens = True
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self._special = {token.content: index for index, token in self._added.items() if token.special}
-        self._turns = {has_image: self._template(has_image) for has_image in (False, True)}
+        try:
+            self._turns = {has_image: self._template(has_image) for has_image in (False, True)}
+        except (ValueError, jinja2.TemplateError) as error:
+            raise ModelError(f"Cannot use the chat template in {folder}: {one_line(error)}") from error
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([self._tokenizer.eos_token_id, *stop_ids]))
         self.allowed: Bool[np.ndarray, " vocab"] = np.arange(vocab_size) < len(self._tokenizer)
         self.allowed[list(vision_ids)] = False
@@ -66,11 +75,15 @@ class Tokenizer:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
     def _template(self, has_image: bool) -> list[str]:
-        content: Any = [{"type": "image"}] * has_image + [{"type": "text", "text": _TEXT}]
+        """A rendered turn, split into its special tokens and the texts between them."""
+        content: Any = [{"type": "text", "text": _TEXT}]
+        if has_image:
+            content.insert(0, {"type": "image"})
         turn = self._tokenizer.apply_chat_template(
             [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
         )
-        return [part for part in re.split(f"({'|'.join(map(re.escape, self._special))})", str(turn)) if part]
+        any_special = "|".join(map(re.escape, self._special))
+        return [part for part in re.split(f"({any_special})", str(turn)) if part]
 
     @functools.cached_property
     def _pieces(self) -> list[bytes]:
@@ -79,6 +92,7 @@ class Tokenizer:
         byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         table = [b""] * len(self.allowed)
         for token, index in self._backend.get_vocab().items():
-            if index not in self.stop_ids:
-                table[index] = token.encode() if index in self._added else bytes(map(byte_of.__getitem__, token))
+            if index in self.stop_ids:
+                continue
+            table[index] = token.encode() if index in self._added else bytes(byte_of[character] for character in token)
         return table

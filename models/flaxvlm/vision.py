@@ -52,7 +52,7 @@ def encode_images(
     max_tokens: int = 0,
     calls: Mapping[int, int] | None = None,
 ) -> list[Float[np.ndarray, "tokens streams width"]]:
-    """The features of each of `images`, which are `Prompt.patches`.
+    """The features of each of `images`, which are `Encoded.patches`.
 
     The hosts of a mesh call this together, each with its own images, and with the most `calls` that any of them needs.
     """
@@ -71,7 +71,8 @@ def encode_images(
             inputs = jax.make_array_from_process_local_data(by_rows(mesh), (patches, counts))
             with jax.set_mesh(mesh):
                 out = own_rows(run_tower(tower, *inputs, dtype))
-            features |= {i: out[row, : counts[row] // tower.patches_per_token].copy() for row, i in enumerate(batch)}
+            for row, index in enumerate(batch):
+                features[index] = out[row, : counts[row] // tower.patches_per_token].copy()
     return [features[index] for index in range(len(images))]
 
 

@@ -54,4 +54,6 @@ def attention(
     if not mesh.empty:  # The compiler cannot split a kernel, so each device is given its own rows and heads.
         heads, rows = partition(mesh, k.shape, ("batch", None, "heads")), partition(mesh, end.shape, ("batch",))
         fused = jax.shard_map(fused, in_specs=(heads, heads, heads, rows, rows), out_specs=heads, check_vma=False)
-    return fused(q, k, v, jnp.broadcast_to(jnp.arange(end.shape[1]), end.shape) if begin is None else begin, end)
+    if begin is None:
+        begin = jnp.broadcast_to(jnp.arange(end.shape[1]), end.shape)
+    return fused(q, k, v, begin, end)

@@ -1,8 +1,9 @@
-"""Runs a fold over the blocks of a sparse matrix as one Pallas kernel, on a TPU or on a GPU.
+"""Runs a `BlockFn` over the blocks of a sparse matrix as one Pallas kernel, on a TPU or on a GPU.
 
-Each block of the `own` arrays is folded over those blocks of the `other` arrays that it meets. An array is either
-[batch, length, heads, dim] or [batch, heads, length], and a fold sees one head of one block: [block, dim] or [block].
-Arrays may have different numbers of heads. A head is then paired with each of those that are grouped with it.
+Each block of the `own` arrays visits the blocks of the `other` arrays for which `mask` is not EMPTY, and carries a
+running result. An array is either [batch, length, heads, dim] or [batch, heads, length], and a `BlockFn` sees one head
+of one block: [block, dim] or [block]. Arrays may have different numbers of heads. A head is then paired with each of
+those that are grouped with it.
 """
 
 import dataclasses
@@ -38,7 +39,7 @@ class BlockFn:
 
 @dataclasses.dataclass(frozen=True)
 class Triton:
-    """For GPUs. Each own block is a program, which loops over the blocks that it meets."""
+    """For GPUs. Each own block is a program, which loops over the other blocks that it must visit."""
 
     own: int
     other: int
@@ -47,11 +48,12 @@ class Triton:
     interpret: bool = False
 
     def __call__(
-        self, fold: BlockFn, meets: Int[Array, "batch own other"], own: Arrays, other: Arrays, results: Any
+        self, block_fn: BlockFn, mask: Int[Array, "batch own other"], own: Arrays, other: Arrays, results: Any
     ) -> Arrays:
         from jax.experimental.pallas import triton
 
-        heads, group, dim = *_heads(own, other), own[0].shape[-1]
+        heads, group = _heads(own, other)
+        dim = own[0].shape[-1]
 
         def block(ref: Any, index: Array, size: int, row: Array, head: Array) -> tuple[Any, ...]:
             span, head = pl.ds(index * size, size), _paired(ref.shape[-2], head, heads * group)
@@ -62,42 +64,46 @@ class Triton:
             mine = [ref[block(ref, index, self.own, row, head)] for ref in own_refs]
 
             def visit(partial: bool, turn: Array, carry: Any) -> Any:
-                met, member = order[row, index, jax.lax.div(turn, group)], jax.lax.rem(turn, group)
-                theirs = [ref[block(ref, met, self.other, row, head + member)] for ref in other_refs]
-                return fold.step(carry, mine, theirs, _places(index, self.own, met, self.other) if partial else None)
+                other_index, member = order[row, index, jax.lax.div(turn, group)], jax.lax.rem(turn, group)
+                theirs = [ref[block(ref, other_index, self.other, row, head + member)] for ref in other_refs]
+                places = _places(index, self.own, other_index, self.other) if partial else None
+                return block_fn.step(carry, mine, theirs, places)
 
             full, every = counts[row, index, 0] * group, counts[row, index, 1] * group
-            carry = jax.lax.fori_loop(0, full, functools.partial(visit, False), fold.start(self.own, dim))
+            carry = jax.lax.fori_loop(0, full, functools.partial(visit, False), block_fn.start(self.own, dim))
             carry = jax.lax.fori_loop(full, every, functools.partial(visit, True), carry)
-            for ref, value in zip(outputs, fold.finish(carry), strict=True):
+            for ref, value in zip(outputs, block_fn.finish(carry), strict=True):
                 ref[block(ref, index, self.own, row, head)] = value.astype(ref.dtype)
 
+        order = jnp.argsort(-mask)  # FULL blocks first, and EMPTY ones last.
+        counts = jnp.stack([(mask == FULL).sum(-1), (mask != EMPTY).sum(-1)], -1)
         return pl.pallas_call(
             kernel,
             results,
-            grid=(heads, meets.shape[1], len(meets)),
+            grid=(heads, mask.shape[1], len(mask)),
             compiler_params=triton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
             interpret=self.interpret,
-            name=fold.name,
-        )(jnp.argsort(-meets), jnp.stack([(meets == FULL).sum(-1), (meets != EMPTY).sum(-1)], -1), own, other)
+            name=block_fn.name,
+        )(order, counts, own, other)
 
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic:
-    """For TPUs. The grid runs through the list of pairs that meet, and fetches each while it works on the last."""
+    """For TPUs. The grid runs through the pairs that are not EMPTY, and fetches each while it works on the last."""
 
     own: int
     other: int
     interpret: Any = False
 
     def __call__(
-        self, fold: BlockFn, meets: Int[Array, "batch own other"], own: Arrays, other: Arrays, results: Any
+        self, block_fn: BlockFn, mask: Int[Array, "batch own other"], own: Arrays, other: Arrays, results: Any
     ) -> Arrays:
         from jax.experimental.pallas import tpu
 
-        heads, group, dim = *_heads(own, other), own[0].shape[-1]
-        _, own_blocks, other_blocks = meets.shape
-        kinds = meets.at[..., 0].max(meets.max(-1) == EMPTY).ravel()  # A block that is never visited is never written.
+        heads, group = _heads(own, other)
+        dim = own[0].shape[-1]
+        _, own_blocks, other_blocks = mask.shape
+        kinds = mask.at[..., 0].max(mask.max(-1) == EMPTY).ravel()  # A block that is never visited is never written.
         pairs, count = jnp.argsort(kinds == EMPTY), (kinds != EMPTY).sum()
 
         def locate(pair: Array) -> tuple[Array, Array, Array]:
@@ -106,8 +112,9 @@ class Mosaic:
 
         def spec(array: Any, is_own: bool) -> pl.BlockSpec:
             def place(head: Array, turn: Array, member: Array, pairs: Any, _: Any) -> tuple[Any, ...]:
-                row, index, met = locate(pairs[turn])
-                head, at = _paired(array.shape[-2], head * group + member, heads * group), index if is_own else met
+                row, index, other_index = locate(pairs[turn])
+                head = _paired(array.shape[-2], head * group + member, heads * group)
+                at = index if is_own else other_index
                 return (row, head, at, 0) if array.ndim == 4 else (row, head, 0, at)
 
             size = self.own if is_own else self.other
@@ -124,22 +131,22 @@ class Mosaic:
             outputs, carry = refs[: len(results)], refs[len(results) :]
             turn, member, last = pl.program_id(1), pl.program_id(2), pl.num_programs(1) - 1
             pair = pairs[turn]
-            _, index, met = locate(pair)
+            _, index, other_index = locate(pair)
 
             def ends_towards(neighbour: Array) -> Array:
-                moved = jax.lax.div(pairs[jnp.clip(neighbour, 0, last)], other_blocks) != jax.lax.div(
-                    pair, other_blocks
-                )
+                neighbours_line = jax.lax.div(pairs[jnp.clip(neighbour, 0, last)], other_blocks)
+                moved = neighbours_line != jax.lax.div(pair, other_blocks)
                 return moved | (neighbour < 0) | (neighbour > last)
 
             def visit(partial: bool) -> None:
-                places = _places(index, self.own, met, self.other) if partial else None
-                write(carry, fold.step([r[...] for r in carry], read(own_refs, own), read(other_refs, other), places))
+                places = _places(index, self.own, other_index, self.other) if partial else None
+                before = [ref[...] for ref in carry]
+                write(carry, block_fn.step(before, read(own_refs, own), read(other_refs, other), places))
 
-            pl.when(ends_towards(turn - 1) & (member == 0))(lambda: write(carry, fold.start(self.own, dim)))
+            pl.when(ends_towards(turn - 1) & (member == 0))(lambda: write(carry, block_fn.start(self.own, dim)))
             jax.lax.cond(kinds[pair] == FULL, lambda: visit(False), lambda: visit(True))
             done = ends_towards(turn + 1) & (member == group - 1)
-            pl.when(done)(lambda: write(outputs, fold.finish([ref[...] for ref in carry])))
+            pl.when(done)(lambda: write(outputs, block_fn.finish([ref[...] for ref in carry])))
 
         def tiled(array: Array) -> Array:
             """The chip's tiles span the last two axes."""
@@ -150,7 +157,7 @@ class Mosaic:
             grid=(heads, count, group),
             in_specs=[tuple(spec(array, True) for array in own), tuple(spec(array, False) for array in other)],
             out_specs=[spec(result, True) for result in results],
-            scratch_shapes=[tpu.VMEM(x.shape, x.dtype) for x in jax.eval_shape(lambda: fold.start(self.own, dim))],
+            scratch_shapes=[tpu.VMEM(x.shape, x.dtype) for x in jax.eval_shape(lambda: block_fn.start(self.own, dim))],
         )
         outputs = pl.pallas_call(
             kernel,
@@ -158,7 +165,7 @@ class Mosaic:
             grid_spec=grid,
             compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "arbitrary", "arbitrary")),
             interpret=self.interpret,
-            name=fold.name,
+            name=block_fn.name,
         )(pairs, kinds, tuple(map(tiled, own)), tuple(map(tiled, other)))
         return [x.swapaxes(1, 2) if like.ndim == 4 else x[:, :, 0] for x, like in zip(outputs, results, strict=True)]
 
@@ -173,6 +180,6 @@ def _paired(heads: int, head: Array, most: int) -> Array:
     return jax.lax.div(head, most // heads)
 
 
-def _places(index: Array, own: int, met: Array, other: int) -> tuple[Array, Array]:
+def _places(index: Array, own: int, other_index: Array, other: int) -> tuple[Array, Array]:
     iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32)
-    return index * own + iota((own, 1), 0), met * other + iota((1, other), 1)
+    return index * own + iota((own, 1), 0), other_index * other + iota((1, other), 1)

@@ -33,8 +33,8 @@ def plan_for(platform: str, dtype: DTypeLike, interpret: bool = False) -> Plan:
     """Float32 gets small blocks: large ones take minutes to compile for a TPU, and overflow a GPU's shared memory."""
     wide = jnp.dtype(dtype).itemsize > 2
     if platform == "gpu":
-        sweep = Triton(32, 32, interpret=interpret) if wide else Triton(64, 64, interpret=interpret)
-        return Plan(sweep, sweep, sweep, 16)
+        driver = Triton(32, 32, interpret=interpret) if wide else Triton(64, 64, interpret=interpret)
+        return Plan(driver, driver, driver, 16)
     square = Mosaic(128, 128, interpret) if wide else Mosaic(512, 512, interpret)
     return Plan(square, square, square, 128)
 
@@ -42,15 +42,16 @@ def plan_for(platform: str, dtype: DTypeLike, interpret: bool = False) -> Plan:
 def attend(q: Array, k: Array, v: Array, begin: Array, end: Array, plan: Plan) -> Array:
     """Pads the rows to whole blocks, with tokens that see themselves, and the heads to a power of two."""
     _, length, _, dim = q.shape
-    block = max(max(sweep.own, sweep.other) for sweep in plan[:3])
-    extra, wider = -length % block, max(1 << (dim - 1).bit_length(), plan.least_dim) - dim
+    block = max(max(driver.own, driver.other) for driver in (plan.forward, plan.queries, plan.keys))
+    extra = -length % block
+    wider = max(1 << (dim - 1).bit_length(), plan.least_dim) - dim
     q, k, v = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, wider))) for x in (q, k, v))
     padding = jnp.broadcast_to(jnp.arange(length, length + extra), (len(q), extra))
     begin, end = jnp.append(begin, padding, 1)[:, None], jnp.append(end, padding + 1, 1)[:, None]
     return _attend(plan, dim**-0.5, q, k, v, begin, end)[:, :length, :, :dim]
 
 
-def meetings(begin: Array, end: Array, queries: int, keys: int) -> Int[Array, "batch query_blocks key_blocks"]:
+def block_mask(begin: Array, end: Array, queries: int, keys: int) -> Int[Array, "batch query_blocks key_blocks"]:
     """For blocks of these sizes, whether the mask is EMPTY (0), PARTIAL (1) or FULL (2)."""
     first = jnp.arange(0, end.shape[-1], queries)[:, None]
     begin, end = (x.reshape(len(x), 1, -1, keys) for x in (begin, end))
@@ -65,7 +66,8 @@ def _forward(plan: Plan, scale: float, q: Array, k: Array, v: Array, begin: Arra
 
     def step(carry: Arrays, own: Arrays, other: Arrays, places: Any) -> Arrays:
         (earlier, total, out), (q,), (k, v, begin, end) = carry, own, other
-        scores = _scores(q, k, scale, places and (begin[None], places[0], end[None]))
+        mask = None if places is None else (begin[None], places[0], end[None])
+        scores = _scores(q, k, scale, mask)
         top = jnp.maximum(earlier, scores.max(1, keepdims=True))
         weights, fade = jnp.exp2(scores - top), jnp.exp2(earlier - top)
         return top, fade * total + weights.sum(1, keepdims=True), fade * out + _dot(weights, v)
@@ -74,11 +76,11 @@ def _forward(plan: Plan, scale: float, q: Array, k: Array, v: Array, begin: Arra
         top, total, out = carry
         return out * (1 / total), (top + jnp.log(total) * math.log2(math.e)).squeeze(1)
 
-    sweep, per_query = plan.forward, jax.ShapeDtypeStruct((len(q), q.shape[2], q.shape[1]), jnp.float32)
-    meets, fold = meetings(begin, end, sweep.own, sweep.other), BlockFn("flash_forward", start, step, finish)
-    out, log_total = (
-        checkpoint_name(x, SAVED) for x in sweep(fold, meets, (q,), (k, v, begin, end), [_like(q), per_query])
-    )
+    per_query = jax.ShapeDtypeStruct((len(q), q.shape[2], q.shape[1]), jnp.float32)
+    block_fn = BlockFn("flash_forward", start, step, finish)
+    mask = block_mask(begin, end, plan.forward.own, plan.forward.other)
+    results = plan.forward(block_fn, mask, (q,), (k, v, begin, end), [_like(q), per_query])
+    out, log_total = (checkpoint_name(result, SAVED) for result in results)
     return out, (q, k, v, begin, end, out, log_total)
 
 
@@ -89,22 +91,28 @@ def _backward(plan: Plan, scale: float, saved: Arrays, d_out: Array) -> tuple[Ar
 
     def to_queries(carry: Arrays, own: Arrays, other: Arrays, places: Any) -> Arrays:
         (q, d_out, log_total, mean), (k, v, begin, end) = own, other
-        weights = jnp.exp2(_scores(q, k, scale, places and (begin[None], places[0], end[None])) - log_total[:, None])
+        mask = None if places is None else (begin[None], places[0], end[None])
+        weights = jnp.exp2(_scores(q, k, scale, mask) - log_total[:, None])
         return (carry[0] + _dot(weights * (_pairwise(d_out, v) - mean[:, None]), k),)
 
     def to_keys(carry: Arrays, own: Arrays, other: Arrays, places: Any) -> Arrays:
         """The same transposed, with a row for each key."""
         (k, v, begin, end), (q, d_out, log_total, mean) = own, other
-        weights = jnp.exp2(_scores(k, q, scale, places and (begin[:, None], places[1], end[:, None])) - log_total[None])
+        mask = None if places is None else (begin[:, None], places[1], end[:, None])
+        weights = jnp.exp2(_scores(k, q, scale, mask) - log_total[None])
         d_v = carry[1] + _dot(weights, d_out)
         return carry[0] + _dot(weights * (_pairwise(v, d_out) - mean[None]), q), d_v
 
-    fold = BlockFn("flash_queries", lambda block, dim: _zeros(block, dim), to_queries, lambda c: (c[0] * scale,))
-    meets = meetings(begin, end, plan.queries.own, plan.queries.other)
-    (d_q,) = plan.queries(fold, meets, queries, keys, [_like(q)])
-    fold = BlockFn("flash_keys", lambda block, dim: _zeros(block, dim, dim), to_keys, lambda c: (c[0] * scale, c[1]))
-    meets = meetings(begin, end, plan.keys.other, plan.keys.own).swapaxes(1, 2)
-    d_k, d_v = plan.keys(fold, meets, keys, queries, [_like(k), _like(v)])
+    def scale_first(carry: Arrays) -> Arrays:
+        """The gradients of queries and keys have the scores' scale, and that of the values has none."""
+        return carry[0] * scale, *carry[1:]
+
+    block_fn = BlockFn("flash_queries", lambda block, dim: _zeros(block, dim), to_queries, scale_first)
+    mask = block_mask(begin, end, plan.queries.own, plan.queries.other)
+    (d_q,) = plan.queries(block_fn, mask, queries, keys, [_like(q)])
+    block_fn = BlockFn("flash_keys", lambda block, dim: _zeros(block, dim, dim), to_keys, scale_first)
+    mask = block_mask(begin, end, plan.keys.other, plan.keys.own).swapaxes(1, 2)
+    d_k, d_v = plan.keys(block_fn, mask, keys, queries, [_like(k), _like(v)])
     return d_q, d_k, d_v, None, None
 
 

@@ -40,9 +40,9 @@ def blocked(q: Array, k: Array, v: Array, end: Array, begin: Array | None) -> Ar
     narrow = jax.default_backend() == "cpu" and heads * dim < NARROW
     stripes = math.ceil(2 * length / QUERY_BLOCK)
     if stripes > (1 if narrow else MOST_STRIPES):
-        cut = _Cut(min(SMALL_TILE, QUERY_BLOCK) if narrow else QUERY_BLOCK, True, begin is None)
+        cut = _Cut(min(SMALL_TILE, QUERY_BLOCK) if narrow else QUERY_BLOCK, tiled=True, causal=begin is None)
     else:
-        cut = _Cut(math.ceil(length / stripes), False, begin is None)
+        cut = _Cut(math.ceil(length / stripes), tiled=False, causal=begin is None)
 
     padding = jnp.arange(length, length + -length % cut.size)[None].repeat(batch, 0)
     begin = jnp.broadcast_to(jnp.arange(length) if begin is None else begin, end.shape)
@@ -70,7 +70,8 @@ def _forward(q: Queries, k: Keys, v: Keys, begin: PerKey, end: PerKey, cut: _Cut
         out, most, total = over_keys(visit, (jnp.zeros(q.shape), column + _HIDDEN, column))
         return None, ((out / total).astype(q.dtype), most + jnp.log(total))
 
-    out, normalizer = (checkpoint_name(x, SAVED) for x in _over_queries(block, None, (q,), k, v, begin, end, cut)[1])
+    _, results = _over_queries(block, None, (q,), k, v, begin, end, cut)
+    out, normalizer = (checkpoint_name(result, SAVED) for result in results)
     return out, (q, k, v, begin, end, out, normalizer)
 
 
@@ -131,7 +132,8 @@ def _over_queries(
 
     if cut.tiled:
         starts = jnp.arange(0, length, size)
-        first, last = begin.reshape(len(end), -1, size).min((0, 2)), end.reshape(len(end), -1, size).max((0, 2))
+        first = begin.reshape(len(end), -1, size).min((0, 2))
+        last = end.reshape(len(end), -1, size).max((0, 2))
         seen = (first < starts[:, None] + size) & (starts[:, None] < last)
         return jax.lax.scan(row_of_tiles, carry, (starts, jnp.argsort(~seen) * size, seen.sum(1), arrays))
     results = []

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from flaxvlm.decoder import DecoderConfig
+from flaxvlm.errors import ModelError
 from flaxvlm.rotary import Rotary, frequencies
 from flaxvlm.settings import Json, decoder_config, require, rope_settings
 
@@ -27,6 +28,8 @@ def text_config(config: Json) -> DecoderConfig:
     text = config["text_config"]
     rope = rope_settings(text)
     require(rope, "mrope_interleaved", True)
+    if "mrope_section" not in rope:
+        raise ModelError("config.json states no mrope_section")
     return decoder_config(config, interleaved_axes(text["head_dim"] // 2, rope["mrope_section"]), qk_norm=True)
 
 

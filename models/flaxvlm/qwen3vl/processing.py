@@ -33,9 +33,9 @@ class Processor:
         self._files, copies = image_settings(folder)
         settings = copies[0]
         self._mean, self._std = (np.array(settings[key], np.float32) for key in ("image_mean", "image_std"))
-        size = settings.get("size") or {}  # Despite their names, these edges are areas.
-        self._max_pixels = settings.get("max_pixels") or size["longest_edge"]
-        self._min_pixels = settings.get("min_pixels") or size["shortest_edge"]
+        # Despite their names, these edges are areas.
+        self._max_pixels = settings.get("max_pixels") or settings["size"]["longest_edge"]
+        self._min_pixels = settings.get("min_pixels") or settings["size"]["shortest_edge"]
         if max_image_tokens:
             self._max_pixels = max_image_tokens * self._token_side**2
             # An enlarged image's sides round up, so the lower limit must stay well below the upper one.

@@ -44,13 +44,15 @@ class Processor:
         return self._files
 
     def prompt(self, text: str, image: Image.Image | None = None) -> Encoded:
-        ids, image_at, patches = self.tokenizer.encode_turn(text, has_image=image is not None), np.arange(0), None
+        ids = self.tokenizer.encode_turn(text, has_image=image is not None)
+        image_at, patches = np.arange(0), None
         if image is not None:
-            (at,), (border, whole) = np.flatnonzero(ids == self._image_id), self.tokenizer.special_ids(_BORDER, _WHOLE)
-            ids = np.array(
-                [*ids[:at], border, whole, *[self._image_id] * self._tokens, border, *ids[at + 1 :]], np.int32
-            )
-            image_at, patches = at + 2 + np.arange(self._tokens), self._patches(to_rgb(image))
+            (placeholder,) = np.flatnonzero(ids == self._image_id)
+            border, whole = self.tokenizer.special_ids(_BORDER, _WHOLE)
+            image_ids = [border, whole] + [self._image_id] * self._tokens + [border]
+            ids = np.array([*ids[:placeholder], *image_ids, *ids[placeholder + 1 :]], np.int32)
+            image_at = placeholder + 2 + np.arange(self._tokens)
+            patches = self._patches(to_rgb(image))
         return Encoded(ids, np.arange(len(ids), dtype=np.int32)[:, None], image_at, patches)
 
     def _patches(self, image: Image.Image) -> Patches:
