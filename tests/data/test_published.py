@@ -193,6 +193,7 @@ for source in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_hub_id_downloads_only_what_it_reads_and_then_needs_no_network(tmp_path):
     easyr1 = parquet([{"images": [{"bytes": PNG}], "problem": "<image>Q", "answer": "3"}])
     files = {"MM_Math/MM_Math.jsonl": json.dumps(MM).encode(), "MM_Math/MM_Math.zip": zipped({"MM_Math/a.png": PNG})}

@@ -5,17 +5,22 @@ import shutil
 import pytest
 
 import flaxvlm
-from tiny import write_tiny_model
+from parity import TINY_MODELS
 
 
 @pytest.fixture(scope="session")
 def tied(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tied"), tied=True)
+    return TINY_MODELS["tied"](tmp_path_factory.mktemp("tied"))
 
 
 @pytest.fixture(scope="session")
 def untied(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("untied"), tied=False, seed=1)
+    return TINY_MODELS["untied"](tmp_path_factory.mktemp("untied"))
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory):
+    return TINY_MODELS["smol"](tmp_path_factory.mktemp("smol"))
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import functools
+import re
 import types
 
 import jax
@@ -106,17 +107,17 @@ def random_trees(length, rows=6):
     return ends, np.tile(np.arange(length), (rows, 1))
 
 
-def small(sweep):
+def small(driver):
     """Blocks that are not square, and differ between the kernels."""
-    sweeps = (sweep(*sizes, interpret=True) for sizes in ((16, 8), (8, 16), (16, 8)))
-    plan = flash.Plan(*sweeps, least_dim=16)
+    drivers = (driver(*sizes, interpret=True) for sizes in ((16, 8), (8, 16), (16, 8)))
+    plan = flash.Plan(*drivers, least_dim=16)
     return lambda q, k, v, end, begin: flash.attend(q, k, v, begin, end, plan)
 
 
-@pytest.mark.parametrize(("sweep", "dim"), [(Mosaic, 64), (Triton, 72)])
-def test_flash_equals_dense_attention_on_deep_trees_and_images_of_any_length(sweep, dim):
+@pytest.mark.parametrize(("driver", "dim"), [(Mosaic, 64), (Triton, 72)])
+def test_flash_equals_dense_attention_on_deep_trees_and_images_of_any_length(driver, dim):
     intervals = tuple(map(np.concatenate, zip(random_trees(90), images(90), strict=True)))
-    assert_equals_dense(small(sweep), intervals, dim)
+    assert_equals_dense(small(driver), intervals, dim)
 
 
 def test_blocks_are_empty_or_full_exactly_where_the_mask_is():
@@ -124,7 +125,7 @@ def test_blocks_are_empty_or_full_exactly_where_the_mask_is():
     blocks = np.asarray(kernels.visible(begin, end)).reshape(-1, 6, 16, 12, 8)
     expected = np.select([blocks.all((2, 4)), blocks.any((2, 4))], [FULL, PARTIAL], EMPTY)
     assert set(expected.flat) == {EMPTY, PARTIAL, FULL}
-    np.testing.assert_array_equal(flash.meetings(begin, end, 16, 8), expected)
+    np.testing.assert_array_equal(flash.block_mask(begin, end, 16, 8), expected)
 
 
 @pytest.mark.parametrize(
@@ -152,9 +153,22 @@ def test_flash_lowers_for_the_meshs_devices_and_holds_no_mask(platform, lowering
     assert "4096x4096" not in text
 
 
+def test_cudnn_lowers_for_cuda_to_its_fused_kernels_with_the_mask_as_their_bias(monkeypatch):
+    """Only the installed cuDNN's version is made up. JAX's own checks of shapes, dtypes and layouts all run."""
+    versions = types.SimpleNamespace(cudnn_get_version=lambda: 91100)
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.cuda_versions", versions)
+    q, kv = (jax.ShapeDtypeStruct((2, 256, heads, 128), jnp.bfloat16) for heads in (4, 2))
+    end = jax.ShapeDtypeStruct((2, 256), jnp.int32)
+    gradient = jax.grad(lambda q, k, v, end: attention.attention(q, k, v, end, kernel="cudnn").sum(), (0, 1, 2))
+    text = jax.jit(gradient).trace(q, kv, kv, end).lower(lowering_platforms=("cuda",)).as_text()
+    calls = re.findall(r"__cudnn\$(\w+)", text)
+    assert sorted(calls) == ["fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"]
+    assert "tensor<2x1x256x256xbf16>" in text
+
+
 @pytest.mark.parametrize("layout", [trees, images])
-def test_cudnn_is_given_the_right_mask(layout, monkeypatch):
-    """JAX's own XLA form of the same function stands in for the GPU's."""
+def test_the_mask_that_cudnn_would_get_is_right(layout, monkeypatch):
+    """JAX's XLA form of the same function stands in for cuDNN, whose own arithmetic no test here can run."""
     original = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, mask, implementation: original(*qkv, mask=mask))
     assert_equals_dense(functools.partial(attention.attention, kernel="cudnn"), layout(64))

@@ -11,11 +11,12 @@ import pytest
 import transformers
 
 import parity
-from parity import ROWS, TOLERANCE, WIDE, Port, reference, torch
+from parity import ROWS, TOLERANCE, WIDE, Port, import_torch, reference
 
 
 def write_full_size_model(source, folder):
     """Random bfloat16 weights as transformers saves them, with the published config and tokenizer."""
+    torch = import_torch()
     with torch.device("meta"):
         model = transformers.Qwen3VLForConditionalGeneration(transformers.AutoConfig.from_pretrained(source))
     model = model.to(torch.bfloat16).to_empty(device="cpu")
@@ -31,6 +32,7 @@ def write_full_size_model(source, folder):
 
 @pytest.mark.full_size
 def test_the_full_2b_model_matches_also_through_the_command_line(shared_data, tmp_path, monkeypatch):
+    torch = import_torch()
     monkeypatch.setattr(parity, "LENGTH", 96)
     monkeypatch.setattr(parity, "IMAGE_TOKENS", 80)
     folder, count = tmp_path / "model", 8

@@ -1,4 +1,7 @@
-"""The port against transformers, and the proof that this comparison notices each known way to get a port wrong."""
+"""The port against transformers, and the proof that this comparison notices each known way to get a port wrong.
+
+Most tests compare with the stored values that parity.py describes. The slow ones that need torch run transformers.
+"""
 
 import dataclasses
 import functools
@@ -12,18 +15,18 @@ import safetensors.numpy
 import transformers
 
 import flaxvlm
-from flaxvlm import hf, patches, rotary, vision
+from flaxvlm import hf, patches, rotary
 from flaxvlm.attention import attention
 from flaxvlm.layers import LayerNorm
 from flaxvlm.params import cast, map_weights
 from flaxvlm.qwen3vl import processing, vision
 from flaxvlm.sharding import make_mesh
-from parity import TOLERANCE, Port, forward, reference
+from parity import TINY_MODELS, TOLERANCE, Port, forward, golden, import_torch, make_golden, reference
 
 
 @pytest.fixture(scope="module")
-def expected(untied):
-    return reference(untied)
+def expected():
+    return golden("untied")
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +42,27 @@ def port(sound_port):
     return Port(cast(sound_port.model, jnp.float32), sound_port.processor, sound_port.mesh)
 
 
-def test_logits_match_untied(port, expected):
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_ids_positions_and_logits_equal_those_that_transformers_gave(name, request):
+    port, expected = Port.load(request.getfixturevalue(name)), golden(name)
+    inputs = port.inputs()
+    np.testing.assert_array_equal(inputs.ids, expected.ids)
+    np.testing.assert_array_equal(inputs.positions, expected.positions)
     assert port.error(expected) < TOLERANCE
 
 
-def test_logits_match_tied(tied):
-    assert Port.load(tied).error(reference(tied)) < TOLERANCE
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_the_stored_values_are_still_what_transformers_gives(name, request):
+    stored = golden(name)
+    for key, array in make_golden(name, request.getfixturevalue(name)).items():
+        np.testing.assert_allclose(getattr(stored, key), array, atol=TOLERANCE * np.abs(stored.logits).max())
+
+
+@pytest.mark.slow
+def test_every_logit_matches(port, untied):
+    """The stored ones are of only some ids."""
+    assert port.error(reference(untied)) < TOLERANCE
 
 
 def test_logits_match_on_four_devices(untied, expected):
@@ -55,17 +73,14 @@ def test_bfloat16_stays_near(port, expected):
     assert TOLERANCE < port.error(expected, jnp.bfloat16) < 0.05
 
 
-def test_positions_match(port, expected):
-    np.testing.assert_array_equal(port.inputs().positions[expected.real], expected.positions[expected.real])
-
-
 def test_text_needs_no_room_for_features(port, expected):
     inputs = jax.tree.map(lambda array: array[2:], port.inputs())
     logits = port.forward(port.model.language, inputs._replace(features=inputs.features[:, :0]))
     real = expected.real[2]
-    np.testing.assert_allclose(logits[0][real], expected.logits[2][real], atol=1e-4)
+    np.testing.assert_allclose(np.asarray(logits)[0, real, :: expected.stride], expected.logits[2, real], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "dtype"), [("tied", jnp.float32), ("untied", jnp.bfloat16)])
 def test_transformers_loads_an_export_of_changed_weights(source, dtype, request, tmp_path, monkeypatch):
     source = request.getfixturevalue(source)
@@ -77,8 +92,10 @@ def test_transformers_loads_an_export_of_changed_weights(source, dtype, request,
     assert port.error(reference(tmp_path)) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["tied", "untied"])
 def test_what_transformers_saves_survives_load_and_export(source, request, tmp_path):
+    import_torch()
     source, saved, exported = request.getfixturevalue(source), tmp_path / "saved", tmp_path / "exported"
     for kind in ("Qwen3VLForConditionalGeneration", "AutoTokenizer", "Qwen2VLImageProcessorPil"):
         getattr(transformers, kind).from_pretrained(source).save_pretrained(saved)
@@ -139,7 +156,8 @@ def in_config(module, **changes):
 def in_tower_code(*replacement):
     def plant(port, patch):
         patch(*replacement)
-        patch(vision, "run_tower", jax.jit(lambda tower, patches, counts, _: tower(patches, counts), static_argnums=3))
+        run_tower = jax.jit(lambda tower, patches, counts, _: tower(patches, counts), static_argnums=3)
+        patch("flaxvlm.vision.run_tower", run_tower)
 
     return plant
 
@@ -280,12 +298,14 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_parity_fails_with_a_planted_fault(fault, port, expected, monkeypatch):
     FAULTS[fault](port, monkeypatch.setattr)
     assert 2 * TOLERANCE < port.error(expected) < np.inf
 
 
+@pytest.mark.slow
 def test_planting_sound_code_keeps_parity(port, expected, monkeypatch):
     """So the faults above fail by their own doing, and none of them outlives its test."""
     in_tower_code(jax.nn, "gelu", gelu(True))(port, monkeypatch.setattr)

@@ -1,5 +1,6 @@
 """SmolVLM against transformers, and `cegrpo verify`, which makes that comparison for any family."""
 
+import importlib.util
 import json
 import shutil
 
@@ -12,18 +13,12 @@ from PIL import Image
 import flaxvlm
 from cegrpo.cli.main import main
 from cegrpo.data.images import open_image
-from cegrpo.tools import verify
 from flaxvlm.hf import abstract_model, published_model, reference_processor
 from flaxvlm.params import map_weights
 from flaxvlm.smolvlm import processing
-from tiny import write_tiny_smolvlm
+from parity import import_torch
 
 PUBLISHED = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-@pytest.fixture(scope="module")
-def smol(tmp_path_factory):
-    return write_tiny_smolvlm(tmp_path_factory.mktemp("smol"))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +31,7 @@ def published():
 
 @pytest.fixture
 def picture(tmp_path):
-    pytest.importorskip("torch", reason="the reference model in transformers needs torch")
+    import_torch()
     noise(70, 111).save(tmp_path / "image.png")
     return tmp_path / "image.png"
 
@@ -67,18 +62,21 @@ def test_no_vision_token_may_be_generated_or_typed(smol):
     assert prompt.patches is None and prompt.ids.max() == 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smol", "untied"])
 def test_verify_passes_each_family(family, request, picture, capsys):
     status, found = verify(capsys, request.getfixturevalue(family), picture, "--max_new_tokens=6", "--tolerance=3e-5")
     assert (status, found["passed"], found["tokens"]) == (0, True, 6)
 
 
+@pytest.mark.slow
 def test_verify_fails_a_port_that_skips_the_first_resize(smol, picture, capsys, monkeypatch):
     monkeypatch.setattr(processing, "with_longest_side", lambda width, height, _: (width, height))
     status, found = verify(capsys, smol, picture, "--max_new_tokens=6")
     assert (status, found["same_prompt"], found["close_logits"]) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_verify_fails_a_port_with_another_prompt(smol, picture, capsys, monkeypatch):
     monkeypatch.setattr(processing, "_WHOLE", "<row_1_col_1>")
     status, found = verify(capsys, smol, picture, "--max_new_tokens=6")
@@ -86,11 +84,15 @@ def test_verify_fails_a_port_with_another_prompt(smol, picture, capsys, monkeypa
 
 
 def test_verify_names_the_extra_that_it_needs(smol, capsys, monkeypatch):
-    monkeypatch.setattr(verify.importlib.util, "find_spec", lambda name: None)
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "torch" else find_spec(name, *rest)
+    )
     assert main(["verify", f"--model={smol}", "--image=any.png"]) == 1
     assert ".[verify]" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_export_answers_in_transformers_as_here_with_no_setting_given(smol, picture, tmp_path, capsys):
     import transformers
 

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from cegrpo.runtime import tracking
+from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
 
 CONFIG = {"seed": 3, "wandb": {"project": "geometry"}}
@@ -81,14 +82,14 @@ def test_an_error_of_training_passes_through_and_marks_the_run(wandb, folder):
 def test_a_missing_package_is_refused_only_if_it_is_wanted(monkeypatch, found):
     monkeypatch.setitem(sys.modules, "wandb", found)
     tracking.require("")
-    with pytest.raises(ValueError, match="pip install wandb"):
+    with pytest.raises(UserError, match="pip install wandb"):
         tracking.require("geometry")
 
 
 @pytest.mark.parametrize(("content", "message"), [({"format": 2}, "upgrade it"), ([], "delete it")])
 def test_ids_that_cannot_be_read_are_refused(wandb, folder, content, message):
     folder.write_json(tracking.FILE, content)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         train(folder)
 
 
@@ -96,8 +97,8 @@ def test_ids_that_cannot_be_read_are_refused(wandb, folder, content, message):
 def test_the_real_client_takes_what_it_is_given(folder, tmp_path):
     pytest.importorskip("wandb")
     script = """
-from cegrpo import run_folder, tracking
-with tracking.tracked(run_folder.RunFolder("run"), "rl", 0) as log:
+from cegrpo.runtime import tracking, workdir
+with tracking.tracked(workdir.Workdir("run"), "rl", 0) as log:
     log(1, {"reward/correct": 0.4375, "grad_norm": float("nan")})
 """
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "XDG_"))}

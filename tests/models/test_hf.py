@@ -14,6 +14,7 @@ from PIL import Image
 
 import flaxvlm
 from flaxvlm import hf, qwen3vl
+from flaxvlm.errors import ModelError
 from flaxvlm.sharding import make_mesh
 from tiny import tiny_config
 
@@ -143,9 +144,17 @@ def test_export_overwrites_nothing(folder, model, processor):
         flaxvlm.export(model, processor, folder)
 
 
-def test_a_failed_export_leaves_nothing(model, processor, tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors.numpy, "save_file", mock.Mock(side_effect=OSError("No space left")))
-    with pytest.raises(OSError, match="No space left"):
+def test_an_export_onto_a_file_or_below_one_is_refused(model, processor, tmp_path):
+    (tmp_path / "file").touch()
+    for destination in (tmp_path / "file", tmp_path / "file/export"):
+        with pytest.raises(ModelError, match=f"Cannot write {destination}"):
+            flaxvlm.export(model, processor, destination)
+
+
+@pytest.mark.parametrize("kind", [OSError, safetensors.SafetensorError])
+def test_a_failed_export_leaves_nothing(kind, model, processor, tmp_path, monkeypatch):
+    monkeypatch.setattr(safetensors.numpy, "save_file", mock.Mock(side_effect=kind("No space left")))
+    with pytest.raises(ModelError, match="No space left"):
         flaxvlm.export(model, processor, tmp_path / "export")
     assert not list(tmp_path.iterdir())
 
@@ -176,6 +185,27 @@ def test_a_truncated_file_is_named(keep, folder):
         flaxvlm.load(folder)
 
 
+@pytest.mark.parametrize("damage", ["missing", "cut short", "a list", "a folder"])
+@pytest.mark.parametrize("name", ["config.json", "preprocessor_config.json", "tokenizer.json", WEIGHTS])
+def test_a_file_that_cannot_be_used_is_an_error_of_one_line(name, damage, folder):
+    file = folder / name
+    content = file.read_bytes()
+    file.unlink()
+    if damage == "a folder":
+        file.mkdir()
+    elif damage != "missing":
+        file.write_bytes(content[:50] if damage == "cut short" else b"[]")
+    with pytest.raises(ModelError, match=str(folder)) as error:
+        flaxvlm.load(folder) if name == WEIGHTS else flaxvlm.load_processor(folder)
+    assert "\n" not in str(error.value)
+
+
+def test_a_model_with_no_chat_template_is_refused(folder):
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(ModelError, match="chat template"):
+        flaxvlm.load_processor(folder)
+
+
 def test_the_nested_tying_flag_does_not_decide(folder, model):
     edit_config(folder, lambda config: config["text_config"].update(tie_word_embeddings=True))
     assert_same_weights(flaxvlm.load(folder), model)
@@ -194,6 +224,9 @@ def test_a_tied_model_may_store_a_copy_of_its_head_but_no_other(folder):
     [
         (lambda config: config.update(model_type="qwen3_vl_moe"), "Mixture-of-experts models are not supported"),
         (lambda config: config.update(model_type="llava"), "'llava' is not supported"),
+        (lambda config: config.update(vision_config=None), "its vision_config is no JSON object"),
+        (lambda config: config["text_config"].pop("head_dim"), r"config\.json has no 'head_dim'"),
+        (lambda config: config["text_config"].update(hidden_size="48"), "text_config.hidden_size='48'"),
         (lambda config: config["text_config"].pop("rope_theta"), "states no rope_theta"),
         (lambda config: config["text_config"]["rope_scaling"].update(rope_type="yarn"), "rope_type='yarn'"),
         (lambda config: config["text_config"]["rope_scaling"].update(type="yarn"), "type='yarn'"),
@@ -203,7 +236,7 @@ def test_a_tied_model_may_store_a_copy_of_its_head_but_no_other(folder):
 def test_unsupported_models_are_refused_before_their_weights_download(edit, message, folder, hub):
     edit_config(folder, edit)
     hub.return_value = str(folder)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ModelError, match=message):
         flaxvlm.load("owner/name")
     assert not any("*.safetensors" in call.kwargs["allow_patterns"] for call in hub.call_args_list)
 
@@ -221,8 +254,9 @@ def test_weights_that_were_downloaded_load_again_without_the_hub(hub, model):
     assert_same_weights(flaxvlm.load("owner/name"), model)
 
 
-def test_a_hub_that_fails_is_reported(hub):
-    hub.side_effect = OSError("offline")
+@pytest.mark.parametrize("kind", [OSError, RuntimeError])
+def test_a_hub_that_fails_is_reported(hub, kind):
+    hub.side_effect = kind("offline")
     with pytest.raises(FileNotFoundError, match=r"owner/name is no folder.*offline"):
         flaxvlm.load("owner/name")
 

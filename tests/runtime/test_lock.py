@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from cegrpo.runtime import files, lock
+from cegrpo.runtime.errors import DataError, StorageError
 from cegrpo.runtime.workdir import Workdir
 
 NAME = "run/.lease"
@@ -54,8 +56,9 @@ def test_an_empty_folder_that_was_there_stays(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_killed_holder_does_not_block_a_disk(tmp_path):
-    code = "import sys\nfrom cegrpo import lease\nwith lease.held(sys.argv[1]): input('held\\n')"
+    code = "import sys\nfrom cegrpo.runtime import lock\nwith lock.held(sys.argv[1]): input('held\\n')"
     command = [sys.executable, "-c", code, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"held\n"
@@ -126,11 +129,30 @@ def test_a_holder_that_cannot_renew_stops(store, run, monkeypatch):
     monkeypatch.setattr(lock, "LAPSE_SECONDS", 0)
     with lock.held(run) as held:
         store.before = lambda method, name: 403
-        with pytest.raises(OSError, match="403"):
+        with pytest.raises(StorageError, match="403"):
             held.check()
 
 
 def test_a_lease_of_a_later_format_is_not_taken_over(store, run):
     store.objects[NAME] = b'{"format": 2}'
-    with pytest.raises(lock.Locked, match="upgrade"), lock.held(run):
+    with pytest.raises(DataError, match="upgrade"), lock.held(run):
         pass
+    assert store.objects[NAME] == b'{"format": 2}'
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_heartbeat_that_finds_the_lease_taken_leaves_the_report_to_check(store, run):
+    with lock.held(run) as held:
+        with files.blob(files.locate(run) / lock.FILE) as blob:
+            blob.upload_from_string(DEAD)
+        with pytest.raises(lock.Locked, match="pid 7 on host gone"):
+            for _ in range(6000):
+                held.check()
+                time.sleep(0.01)
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    for folder in (tmp_path / "file", tmp_path / "file/run"):
+        with pytest.raises(StorageError, match=f"Cannot write {folder}"), lock.held(folder):
+            pass

@@ -11,7 +11,7 @@ import examples
 import fake_gcs
 from cegrpo.cli.main import main
 from cegrpo.data import prepared_store, prepared_writer
-from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.errors import DataError, StorageError
 from cegrpo.stages import splits
 from cegrpo.types import Problem, Skipped
 
@@ -24,6 +24,7 @@ def cegrpo(capsys, tmp_path, monkeypatch):
     def run(*arguments):
         status = main(["data", *arguments, "--json"])
         out, error = capsys.readouterr()
+        assert "Traceback" not in error
         return error if status else json.loads(out)
 
     return run
@@ -66,6 +67,7 @@ def test_problems_come_back_as_they_were_across_batches_and_shards(tmp_path, mon
         assert (len(first.problems), len(first.skipped)) == counts
 
 
+@pytest.mark.slow
 def test_plain_tfds_reads_it_with_no_tensorflow_and_no_network(tmp_path):
     prepare([Problem(str(number), b"image %d" % number, "q", "1") for number in range(3)], tmp_path)
     program = """if True:
@@ -80,11 +82,12 @@ def test_plain_tfds_reads_it_with_no_tensorflow_and_no_network(tmp_path):
     assert done.stdout == "3 b'image 2' b'0' False\n"
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_no_version_and_the_next_run_clears_up(tmp_path):
     program = """if True:
         import os, sys
         from cegrpo.data import prepared_writer
-        from cegrpo.data.problem import Problem
+        from cegrpo.types import Problem
         prepared_writer.SHARD = 100
         rows = (Problem(str(n), None, "q", "1") if n < 600 else os.kill(os.getpid(), 9) for n in range(700))
         prepared_writer.prepare(rows, "a", sys.argv[1], trace_filter=None)
@@ -121,6 +124,10 @@ def test_a_later_format_and_damage_are_refused(tmp_path):
     with pytest.raises(DataError, match="is missing or changed"):
         splits.read(f"tfds:{tmp_path}/a")
     assert prepare(numbered(3), tmp_path).new
+    for content in ("{", "[]", '{"format": 1}'):
+        manifest.write_text(content)
+        with pytest.raises(DataError, match=r"cegrpo\.json is damaged"):
+            splits.read(f"tfds:{tmp_path}/a:1.0.0")
     manifest.write_text('{"format": 2}')
     with pytest.raises(DataError, match="has format 2, and this cegrpo reads 1"):
         splits.read(f"tfds:{tmp_path}/a:1.0.0")
@@ -136,7 +143,7 @@ def test_a_bucket_has_a_version_whole_or_not_at_all_and_is_copied_once(tmp_path,
         for name, value in (store.environment | {"XDG_CACHE_HOME": str(tmp_path)}).items():
             monkeypatch.setenv(name, value)
         store.before = lambda method, name: 403 if name.endswith("skipped.jsonl") else None
-        with pytest.raises(OSError, match="Refused"):
+        with pytest.raises(StorageError, match="Refused"):
             prepare(numbered(4), f"{store.url}/sets/")
         assert store.objects
         with pytest.raises(DataError, match="holds no prepared data set"):
@@ -185,7 +192,11 @@ def test_prepare_accounts_for_every_row(tmp_path, cegrpo):
         (["bad.jsonl"], "no usable problem is left for a\n  1 x image does not exist"),
         (["good.jsonl", "--against=bad.jsonl"], "bad.jsonl has no usable problem to compare"),
         (["good.jsonl", "--out=s3://bucket"], "local folder or begin with gs://"),
+        (["good.jsonl", "--out=good.jsonl"], "Cannot write"),
+        (["good.jsonl", "--out=~no_such_user/sets"], "home folder that does not exist"),
+        (["good.jsonl", "--out=gs://-bucket/sets"], "names no bucket"),
         (["good.jsonl", "--warmup"], "can write no trace"),
+        (["good.jsonl", "--warmup=absent.jsonl"], "cannot read absent.jsonl"),
     ],
 )
 def test_bad_input_gives_its_cause_and_no_data_set(tmp_path, cegrpo, arguments, message):

@@ -9,13 +9,13 @@ from PIL import Image
 
 import cegrpo
 from cegrpo.data import sources
-from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.errors import DataError, StorageError
 from cegrpo.synthesis import llm_client, teachers
 from cegrpo.synthesis.llm_client import Endpoint, EndpointError
 from cegrpo.synthesis.synthesize import MAX_REPLY_CHARS, Settings, synthesize
-from cegrpo.tasks.scorer import Scorer
 from cegrpo.tasks.geometry.trace import number_lines
 from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer
 from cegrpo.types import Problem, Skipped
 from examples import ANSWER, TRACE
 from fake_endpoint import error, in_turn, serve, throttled, truncated
@@ -55,7 +55,7 @@ def good(request):
 def test_the_prompts_own_examples_earn_the_full_reward(scorer):
     perception = teachers.perception_of(teachers.VISION_PROMPT)
     assert "\n".join(number_lines(perception)) in teachers.SOLVER_RULES
-    [score] = scorer.score_all([(teachers.trace_of(perception, teachers.SOLVER_RULES), "5", None)])
+    [score] = scorer.score_all([(teachers.trace_of(perception, teachers.SOLVER_RULES), problem(0, answer="5"))])
     assert score.total == 1.3
 
 
@@ -159,6 +159,7 @@ def test_a_run_that_stops_leaves_the_last_result(run, tmp_path):
         with pytest.raises(EndpointError, match="Balance"):
             run(server, [problem(1), problem(0)])
     assert (tmp_path / "out/problems.jsonl").read_text() == before != ""
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def test_a_folder_that_is_not_this_jobs_is_refused(run, tmp_path):
@@ -175,5 +176,7 @@ def test_a_folder_that_is_not_this_jobs_is_refused(run, tmp_path):
             with pytest.raises(DataError, match="new or empty folder"):
                 run(server, [], out=out)
         (tmp_path / "out/synthesis.json").write_text('{"version": 2}')
-        with pytest.raises(DataError, match="newer cegrpo"):
+        with pytest.raises(DataError, match="has format 2, and this cegrpo reads 1"):
             run(server, [])
+        with pytest.raises(StorageError, match="Not a directory"):
+            run(server, [], out=tmp_path / "out/report.json/below")

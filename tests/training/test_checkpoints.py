@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from cegrpo.runtime import files
+from cegrpo.runtime.errors import StorageError
 from cegrpo.training.checkpoints import Checkpoints, saved_step
 
 
@@ -30,7 +31,10 @@ def restored(folder):
         return checkpoints.restore(tree(0))["weights"].tolist()
 
 
-def test_only_the_last_save_is_kept(place):
+@pytest.mark.parametrize("where", ["disk", "bucket"])
+def test_only_the_last_save_is_kept(where, request, tmp_path):
+    root = tmp_path if where == "disk" else request.getfixturevalue("store").url
+    place = f"{root}/runs/é 1"
     assert saved_step(place) == 0
     save(place, 9, 10)
     assert (saved_step(place), files.names(files.locate(place)), restored(place)) == (10, ["10"], [10] * 4)
@@ -69,6 +73,16 @@ def test_what_a_kill_leaves_on_a_disk_is_ignored_and_then_cleared(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["5", "mine_9"]
 
 
+@pytest.mark.parametrize("part", ["notes", "arrays"])
+def test_a_damaged_checkpoint_is_named_in_one_line(tmp_path, part):
+    save(tmp_path, 5)
+    for file in (tmp_path / "5" / part).rglob("*"):
+        if file.is_file() and not file.name.startswith("_"):
+            file.write_bytes(file.read_bytes()[:5])
+    with pytest.raises(StorageError, match=f"^Cannot read the checkpoint {tmp_path}/5: .*$"):
+        restored(tmp_path)
+
+
 def test_a_checkpoint_manager_and_we_read_each_other(tmp_path):
     """Earlier releases saved through one."""
     with ocp.CheckpointManager(tmp_path) as manager:
@@ -91,7 +105,7 @@ def test_check_does_not_wait_and_reports_a_save_that_failed(store, caplog):
         checkpoints.check()
         assert (checkpoints.step, saved_step(folder)) == (2, 1)
         release.set()
-        with pytest.raises(OSError, match=f"(?s)step 2 in {folder}: a write failed.*step 1 is still whole"):
+        with pytest.raises(StorageError, match=f"(?s)step 2 in {folder}: a write failed.*step 1 is still whole"):
             for _ in range(6000):
                 checkpoints.check()
                 time.sleep(0.01)
@@ -100,6 +114,7 @@ def test_check_does_not_wait_and_reports_a_save_that_failed(store, caplog):
     assert restored(folder) == [1] * 4
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(tmp_path):
     """On a real file system of 1 MB where one may be mounted, and otherwise under a limit on the size of files."""
     mounted = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"', tmp_path]

@@ -10,6 +10,7 @@ import pytest
 
 from cegrpo.report import results
 from cegrpo.runtime import files, workdir
+from cegrpo.runtime.errors import DataError, StorageError, UserError
 from cegrpo.runtime.workdir import Workdir
 
 
@@ -64,13 +65,13 @@ def test_the_other_hosts_write_nothing(place):
 
 def test_a_folder_of_someone_elses_is_refused(place):
     files.write(files.locate(place) / "checkpoints/theirs", b"")
-    with pytest.raises(ValueError, match="would overwrite its checkpoints"):
+    with pytest.raises(UserError, match="would overwrite its checkpoints"):
         Workdir(place)
 
 
 @pytest.mark.parametrize("path", ["s3://bucket/run", "https://example.invalid/a", "gcs://bucket/run", "gs://"])
 def test_other_schemes_are_refused(store, path):
-    with pytest.raises(ValueError, match="a local path or gs://BUCKET/FOLDER"):
+    with pytest.raises(UserError, match="a local path or gs://BUCKET/FOLDER"):
         Workdir(path)
 
 
@@ -79,22 +80,55 @@ def test_paths_are_read_as_they_are_typed(store, tmp_path, monkeypatch):
     assert os.fspath(Workdir("runs/a").path) == f"{tmp_path}/runs/a"
     for spelling in ("gs://bucket/a/", "gs://bucket//a", Path("gs://bucket/a")):
         assert os.fspath(Workdir(spelling).path) == "gs://bucket/a"
-    with pytest.raises(ValueError, match="one of #"):
+    with pytest.raises(UserError, match="one of #"):
         Workdir("gs://bucket/run#2")
 
 
-def test_a_missing_bucket_and_a_refused_write_are_os_errors(store):
-    with pytest.raises(FileNotFoundError, match="bucket does not exist"):
+def test_a_folder_for_a_file_and_a_file_for_a_folder_are_storage_errors(tmp_path):
+    folder = Workdir(tmp_path)
+    (tmp_path / "summary.json").mkdir()
+    (tmp_path / "eval").touch()
+    with pytest.raises(StorageError, match=r"Cannot read .*summary\.json: Is a directory"):
+        folder.summary()
+    for name in ("summary.json", "eval/a.txt"):
+        with pytest.raises(StorageError, match=f"Cannot write {tmp_path / name}"):
+            folder.write_text(name, "")
+    with pytest.raises(StorageError, match="Not a directory"):
+        Workdir(tmp_path / "eval")
+    assert files.names(folder.path) == ["eval", "summary.json"]
+
+
+def test_a_damaged_row_is_named_and_only_a_log_may_end_in_half_a_row(tmp_path):
+    folder, file = Workdir(tmp_path), tmp_path / "metrics.jsonl"
+    file.write_text('{"stage": "rl", "step": 1}\n\n{"sta')
+    assert steps(folder) == [("rl", 1)]
+    with pytest.raises(DataError, match="damaged at line 3"):
+        folder.read_json_lines("metrics.jsonl")
+    for content, message in (('{"sta\n', "damaged at line 1"), ("{}\n", "no stage or no step")):
+        file.write_text(content)
+        with pytest.raises(DataError, match=message):
+            folder.metrics()
+
+
+def test_an_upload_ends_with_its_marker(store, tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_text(name)
+    files.upload_folder(tmp_path, files.locate(f"{store.url}/copy"), marker="b")
+    assert store.writes == ["copy/a", "copy/c", "copy/b"]
+
+
+def test_a_missing_bucket_and_a_refused_write_are_storage_errors(store):
+    with pytest.raises(files.NotFound, match="bucket does not exist"):
         Workdir("gs://absent/run")
     store.before = lambda method, name: 403
-    with pytest.raises(OSError, match="Cannot use gs://bucket/run: 403"):
+    with pytest.raises(StorageError, match="Cannot use gs://bucket/run: 403"):
         Workdir(f"{store.url}/run").create({})
 
 
 @pytest.mark.parametrize("content", [b"{", b"[1]", b"\xff"])
 def test_a_damaged_file_is_named(tmp_path, content):
     (tmp_path / "format.json").write_bytes(content)
-    with pytest.raises(ValueError, match=r"format\.json is damaged"):
+    with pytest.raises(UserError, match=r"format\.json is damaged"):
         Workdir(tmp_path)
 
 
@@ -134,7 +168,7 @@ def test_a_row_that_a_full_disk_cut_short_harms_no_other(tmp_path):
     folder, file = Workdir(tmp_path), tmp_path / "metrics.jsonl"
     with folder.metrics_log("rl", after=0) as log:
         log(1, {"loss": 1.0})
-        with pytest.raises(OSError, match=r"metrics\.jsonl"), files_limited_to(file.stat().st_size + 9):
+        with pytest.raises(StorageError, match=r"metrics\.jsonl"), files_limited_to(file.stat().st_size + 9):
             log(2, {"loss": 1.0})
         cut = file.read_bytes()
         assert not cut.endswith(b"\n")
@@ -156,7 +190,7 @@ def test_a_whole_last_row_counts_without_its_newline(tmp_path):
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
     folder = Workdir(tmp_path)
     folder.write_text("summary.json", "{}")
-    with pytest.raises(OSError, match=r"summary\.json'"), files_limited_to(10):
+    with pytest.raises(StorageError, match=r"summary\.json: File too large"), files_limited_to(10):
         folder.write_text("summary.json", " " * 100)
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"summary.json": "{}"}
 

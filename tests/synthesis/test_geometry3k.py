@@ -11,9 +11,9 @@ from cegrpo.data.sources import read
 from cegrpo.runtime.errors import DataError
 from cegrpo.synthesis.geometry3k.drawing import polylines
 from cegrpo.synthesis.geometry3k.traces import geometry3k_traces
-from cegrpo.tasks.scorer import Scorer
 from cegrpo.tasks.geometry.trace import parse
 from cegrpo.tasks.sandbox import Sandbox
+from cegrpo.tasks.scorer import Scorer
 from cegrpo.types import Problem
 
 RIGHT_ANGLE = [
@@ -151,7 +151,7 @@ def test_label_text_stays_text(convert):
     ],
 )
 def test_each_kind_of_trace_earns_the_full_reward(convert, scorer, annotation):
-    [score] = scorer.score_all([(convert(**annotation), "C", ("7", "8", "10", "14"))])
+    [score] = scorer.score_all([(convert(**annotation), Problem("7", None, "Find AC.", "C", ("7", "8", "10", "14")))])
     assert score.total == pytest.approx(1.3)
 
 
@@ -227,5 +227,5 @@ def test_real_annotations_give_short_traces_with_the_full_reward(shared_data, sc
     assert len(plain) >= 370 and len(plain) + len(skipped) == len(problems)
     assert statistics.median(len(problem.trace) for problem in plain) < 750
     assert sum(a.trace != b.trace for a, b in zip(plain, linked, strict=True)) >= 290
-    scores = scorer.score_all([(problem.trace, problem.answer, problem.choices) for problem in linked[::9][:40]])
+    scores = scorer.score_all([(problem.trace, problem) for problem in linked[::9][:40]])
     assert [score.total for score in scores] == pytest.approx([1.3] * 40)

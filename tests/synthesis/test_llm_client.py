@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cegrpo.runtime.errors import DataError
+from cegrpo.runtime.errors import DataError, StorageError
 from cegrpo.synthesis import chat, llm_client, parallel
 from cegrpo.synthesis.chat import Reply
 from cegrpo.synthesis.llm_client import Client, Endpoint, EndpointError
@@ -112,10 +112,10 @@ def test_a_newer_or_broken_cache_is_refused(connect, tmp_path):
     database.execute("PRAGMA user_version = 2")
     database.close()
     with serve(in_turn("hi")) as server:
-        with pytest.raises(ValueError, match="newer cegrpo"):
+        with pytest.raises(DataError, match="has format 2, and this cegrpo reads 1"):
             connect(server)
         (tmp_path / "replies.sqlite").write_text("not a database, " * 20)
-        with pytest.raises(OSError, match=r"replies\.sqlite"):
+        with pytest.raises(StorageError, match=r"replies\.sqlite"):
             connect(server)
 
 
