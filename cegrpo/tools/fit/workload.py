@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from cegrpo.runtime import files
 from cegrpo.runtime.errors import UserError
+from cegrpo.stages.settings import method_of
 
 TYPICAL_STEPS = 5
 SIGMA = 0.5  # Of the logarithm of a response's length.
@@ -43,7 +44,7 @@ def typical_steps(config: ConfigDict, typical: Typical, stage: str = "rl") -> li
     rng, limit = np.random.default_rng(0), config.response.max_tokens
     image_tokens = min(config.model.max_image_tokens, typical.prompt // 2)
     branches = config.rl.group_size if stage == "rl" else 1
-    prefix_share = config.rl.prefix_share if stage == "rl" and config.rl.method == "grpo" else 0
+    prefix_share = config.rl.prefix_share if stage == "rl" and method_of(config).selects_events else 0
     longest_prefix = min(typical.response // 2, int(config.harvest.max_prefix_share * limit))
 
     def group() -> Lengths:
