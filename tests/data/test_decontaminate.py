@@ -101,6 +101,7 @@ def test_pairs_by_image_are_bounded():
     assert len(found(many[0], *many)) == decontaminate.MAX_PAIRS
 
 
+@pytest.mark.slow
 def test_formalgeo7k_at_half_size_against_geoqa(shared_data):
     def halved(problem):
         image = Image.open(problem.image).convert("RGBA")

@@ -236,6 +236,7 @@ def test_a_hub_id_downloads_only_what_it_reads_and_then_needs_no_network(tmp_pat
     assert again == answers and "the Hub did not give it" in error and "as it was last seen" in offline.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "problems", "proofs", "missing"),
     [
@@ -256,6 +257,7 @@ def test_real_samples(shared_data, source, problems, proofs, missing):
     assert all(row.reason.endswith(".png does not exist") for row in skipped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "rows", "with_choices"),
     [

@@ -147,6 +147,7 @@ def test_geometry3k_fields_and_bad_folders(write_geometry3k, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_every_real_geometry3k_folder_is_read(shared_data):
     problems, skipped = read(f"geometry3k:{shared_data / 'geometry3k'}")
     assert (len(problems), skipped) == (487, [])

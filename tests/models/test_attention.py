@@ -80,12 +80,14 @@ def forest(length):
     return np.stack([first, second]), None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["flash", "splash"])
 def test_kernels_equal_dense_attention_on_packed_trees_over_a_mesh(kernel):
     with jax.set_mesh(make_mesh(1, 2, 2)):
         assert_equals_dense(functools.partial(attention.attention, kernel=kernel), forest(384))
 
 
+@pytest.mark.slow
 def test_splash_takes_images_of_any_length_and_the_towers_head_size():
     assert_equals_dense(functools.partial(attention.attention, kernel="splash"), images(200), dim=72)
 
@@ -192,6 +194,7 @@ def test_the_kernel_follows_the_device(platform, version, capability, bfloat16, 
     assert tuple(attention.best_kernel(device, dtype) for dtype in (jnp.bfloat16, jnp.float32)) == best
 
 
+@pytest.mark.slow
 def test_the_memory_of_xla_attention_grows_linearly():
     def temporaries(length):
         x, end = jax.ShapeDtypeStruct((1, length, 2, 8), jnp.float32), jnp.full((1, length), length)

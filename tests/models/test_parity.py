@@ -65,10 +65,12 @@ def test_every_logit_matches(port, untied):
     assert port.error(reference(untied)) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_logits_match_on_four_devices(untied, expected):
     assert Port.load(untied, make_mesh(fsdp=2, tensor=2)).error(expected) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_near(port, expected):
     assert TOLERANCE < port.error(expected, jnp.bfloat16) < 0.05
 

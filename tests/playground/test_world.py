@@ -53,6 +53,7 @@ def test_the_test_set_spans_the_world_and_its_questions_hold_no_value():
     assert not any(character.isdigit() for problem in test for character in problem.question)
 
 
+@pytest.mark.slow
 def test_a_right_trace_of_each_kind_earns_the_full_reward_and_a_mistaken_one_stays_valid():
     kinds, mistaken = set(), []
     for puzzle, *_ in puzzles_by_kind("sft"):

@@ -220,6 +220,7 @@ def test_an_unusable_theorem_file_is_an_error(convert, change, message):
         convert(SOLUTION | change)
 
 
+@pytest.mark.slow
 def test_real_annotations_give_short_traces_with_the_full_reward(shared_data, scorer):
     problems, _ = read(f"geometry3k:{shared_data / 'geometry3k'}", "train")
     plain, skipped = geometry3k_traces(problems)

@@ -75,6 +75,7 @@ def test_a_stopped_synthesis_resumes_without_paying_twice(tmp_path, capsys, stop
     assert "solver teacher: 40 in and 20 out" in printed
 
 
+@pytest.mark.slow
 def test_mistakes_end_with_a_message(tmp_path, capsys):
     with serve(in_turn(error(401, f"bad key {KEY}"))) as server:
         assert main(flags(server, tmp_path / "out", 1, source=str(tmp_path / "absent.jsonl"))) == 1
@@ -86,6 +87,7 @@ def test_mistakes_end_with_a_message(tmp_path, capsys):
     assert KEY not in refused
 
 
+@pytest.mark.slow
 def test_a_prepared_source_resumes_from_another_folder(tmp_path, monkeypatch, capsys):
     prepared_writer.prepare([Problem("1", None, "Find x.", "1")], "a", str(tmp_path / "sets"), trace_filter=None)
     with serve(in_turn(error(401, "unasked"))) as server:
