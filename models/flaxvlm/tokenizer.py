@@ -82,6 +82,8 @@ class Tokenizer:
         turn = self._tokenizer.apply_chat_template(
             [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
         )
+        if _TEXT not in str(turn):
+            raise ValueError("it leaves out the user's text")
         any_special = "|".join(map(re.escape, self._special))
         return [part for part in re.split(f"({any_special})", str(turn)) if part]
 

@@ -10,7 +10,7 @@ from cegrpo.data import mixtures
 from cegrpo.data.prepared import Prepared
 from cegrpo.data.prepared_writer import prepare
 from cegrpo.runtime.errors import DataError
-from cegrpo.stages import splits
+from cegrpo.stages import prompt_mix, splits
 from cegrpo.types import Problem, Prompt
 
 
@@ -126,12 +126,12 @@ def test_drawing_and_mixing_with_prefixes_read_no_row(folder, reads):
     reads.clear()
     # Both data sets have the ids 0 and 2.
     cut = [prefixes.Prefix(id, "think", (n,)) for n, id in enumerate(["b/2", "a/2", "a/0", "b/2"])]
-    starts = prefixes.mix(pool, cut, share=0.2, max_repeats=4)
+    starts = prompt_mix.mix(pool, cut, share=0.2, max_repeats=4)
     assert not reads
     by_id = {problem.id: problem for problem in plain}
     assert list(starts) == [*map(Prompt, plain), *([Prompt(by_id[p.problem], p.ids) for p in cut] * 4)[:14]]
     with pytest.raises(DataError, match="problem b/30"):
-        prefixes.mix(pool, [prefixes.Prefix("b/30", "think", (1,))], 0.5, 4)
+        prompt_mix.mix(pool, [prefixes.Prefix("b/30", "think", (1,))], 0.5, 4)
 
 
 def test_a_pinned_config_keeps_its_rows_when_a_new_version_appears(tmp_path, monkeypatch):

@@ -200,8 +200,11 @@ def test_a_file_that_cannot_be_used_is_an_error_of_one_line(name, damage, folder
     assert "\n" not in str(error.value)
 
 
-def test_a_model_with_no_chat_template_is_refused(folder):
+@pytest.mark.parametrize("template", [None, "", "{% if"])
+def test_a_missing_or_broken_chat_template_is_refused(folder, template):
     (folder / "chat_template.jinja").unlink()
+    if template is not None:
+        (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(ModelError, match="chat template"):
         flaxvlm.load_processor(folder)
 
