@@ -193,6 +193,7 @@ for source in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_hub_id_downloads_only_what_it_reads_and_then_needs_no_network(tmp_path):
     easyr1 = parquet([{"images": [{"bytes": PNG}], "problem": "<image>Q", "answer": "3"}])
     files = {"MM_Math/MM_Math.jsonl": json.dumps(MM).encode(), "MM_Math/MM_Math.zip": zipped({"MM_Math/a.png": PNG})}
@@ -235,6 +236,7 @@ def test_a_hub_id_downloads_only_what_it_reads_and_then_needs_no_network(tmp_pat
     assert again == answers and "the Hub did not give it" in error and "as it was last seen" in offline.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "problems", "proofs", "missing"),
     [
@@ -255,6 +257,7 @@ def test_real_samples(shared_data, source, problems, proofs, missing):
     assert all(row.reason.endswith(".png does not exist") for row in skipped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "rows", "with_choices"),
     [
