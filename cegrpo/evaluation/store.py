@@ -97,13 +97,7 @@ class EvaluationStore:
         """The evaluation in a folder, or those of the run in it."""
         if Path(place).is_file():
             raise UserError(f"{place} is a file: name the folder of a run or of an evaluation")
-        path = files.locate(place)
-        if path.parent.name == "benchmarks" and files.read(path.parent.parent / "format.json"):
-            # Opened through its run, since a `Workdir` refuses a folder that has drafts and is no run's.
-            store = cls(Workdir(path.parent.parent), f"benchmarks/{path.name}/")
-            if store.manifest():
-                return [store]
-        folder = Workdir(path)
+        folder = Workdir(place)
         return [cls(folder)] if cls(folder).manifest() else cls.of_run(folder)
 
     @classmethod

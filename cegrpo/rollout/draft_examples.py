@@ -10,7 +10,7 @@ from cegrpo.sampling.drafts import NgramTable
 from cegrpo.types import Problem
 from flaxvlm.tokenizer import Tokenizer
 
-FILE, FORMAT = "drafts.json", 1
+FILE, FORMAT = "draft_examples.json", 1
 MOST_TOKENS = 1 << 17
 
 

@@ -23,7 +23,7 @@ _OWN_NAMES = {
     "checkpoints",
     "config",
     "diagrams",
-    "drafts",
+    "draft_examples",
     "eval",
     "finished",
     "format",

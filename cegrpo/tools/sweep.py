@@ -26,7 +26,7 @@ _INHERITED = (
     "metrics.jsonl",
     "finished.json",
     "prefixes.json",
-    "drafts.json",
+    "draft_examples.json",
 )
 _INHERITED_FOLDERS = ("checkpoints/sft/best", "eval", "skipped", "tensorboard")
 
