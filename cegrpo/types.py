@@ -133,6 +133,7 @@ class Span:
     kind: str
     start: int
     end: int
+    text: str = dataclasses.field(default="", compare=False)  # Between its tags.
 
 
 @dataclasses.dataclass(frozen=True)

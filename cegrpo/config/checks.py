@@ -107,6 +107,9 @@ def _ignored(config: ConfigDict, method: Method) -> Iterator[tuple[str, str]]:
         yield "rl.prefixes", reason
         if rl.prefix_share:
             yield "rl.prefix_share", reason
+    elif config.harvest.selector in ("random", "entropy", "structure"):
+        for name in ("margin", "explore"):
+            yield f"harvest.{name}", f"harvest.selector={config.harvest.selector} does not read it"
     if not method.uses_pool:
         yield "harvest.responses", "there is no harvest"
         yield "rl.max_prefix_repeats", "there is no harvest"

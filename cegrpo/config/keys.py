@@ -193,8 +193,8 @@ _HARVEST = [
     Key("harvest.problems", 2000, POSITIVE, "harvest", "Drawn from RL's problems, and sampled as in RL."),
     Key("harvest.responses", 2, POSITIVE, "harvest", "To each problem."),
     Key("harvest.selector", "paper", seam(*SELECTORS), "harvest", "Which event to fork at."),
-    Key("harvest.margin", 1.0, NOT_NEGATIVE, "harvest", "By which a later think's score must beat the first's."),
-    Key("harvest.explore", 0.15, SHARE, "harvest", "The chance that a candidate is replaced by any event."),
+    Key("harvest.margin", 1.0, NOT_NEGATIVE, "harvest", "For `paper`: by which a later think must win."),
+    Key("harvest.explore", 0.15, SHARE, "harvest", "For `paper`: the chance that a choice is made at random."),
     Key("harvest.entropy_top_k", 20, NOT_NEGATIVE, "harvest", "A token's entropy sums over so many. 0 is all."),
     Key(
         "harvest.max_prefix_share", 0.75, PROPER_SHARE, "harvest", "Of `response.max_tokens`. Longer ones are dropped."

@@ -17,15 +17,15 @@ def credit(rollout: RolloutFn, prompts: Sequence[Prompt], settings: MethodSettin
 
 def _forks(rollout: RolloutFn, groups: Sequence[Group], settings: MethodSettings) -> list[Prompt]:
     """The distinct prefixes, cut as in a harvest. Each prompt has a turn, in random order, before any has another."""
-    order, candidates = rollout.rng.permutation(len(groups)), {}
+    order, responses = rollout.rng.permutation(len(groups)), {}
     for branch, index in itertools.product(range(settings.group_size), order):
         completion = groups[index].completions[branch]
-        if candidate := prefixes.candidate(groups[index].prompt.problem, completion, rollout.events(completion)):
-            candidates[index, branch] = candidate
+        if response := prefixes.forkable(groups[index].prompt.problem, completion, rollout.events(completion)):
+            responses[index, branch] = response
 
-    cuts = prefixes.cut(list(candidates.values()), settings.selection, rollout.rng)
+    cuts = prefixes.cut(list(responses.values()), settings.selection, rollout.rng)
     by_prompt: dict[int, dict[tuple[int, ...], Prompt]] = {index: {} for index in order}
-    for (index, branch), prefix in zip(candidates, cuts, strict=True):
+    for (index, branch), prefix in zip(responses, cuts, strict=True):
         if len(prefix.ids) <= settings.longest_prefix:
             by_prompt[index].setdefault(prefix.ids, groups[index].fork(branch, len(prefix.ids)))
     turns = itertools.zip_longest(*(forks.values() for forks in by_prompt.values()))

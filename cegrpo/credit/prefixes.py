@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from cegrpo.credit.selectors import Scores, Selection, z_scores
+from cegrpo.credit.selectors import Candidate, Selection, z_scores
 from cegrpo.runtime import files
 from cegrpo.types import Completion, Problem, Span
 
@@ -24,7 +24,7 @@ class Prefix:
 
 
 @dataclasses.dataclass(frozen=True)
-class Candidate:
+class Forkable:
     """A valid response, with one or more events to fork at."""
 
     problem: str
@@ -40,25 +40,32 @@ class Candidate:
         return tuple(self.ids[: self.spans[event].start].tolist())
 
 
-def candidate(problem: Problem, completion: Completion, events: Sequence[Span]) -> Candidate | None:
+def forkable(problem: Problem, completion: Completion, events: Sequence[Span]) -> Forkable | None:
     """None for a response with nothing to fork at. An event that opens a response has no prefix, and is left out."""
     spans = [span for span in events if span.start]
     if completion.truncated or not spans:
         return None
-    return Candidate(problem.id, completion.ids, completion.entropies, spans)
+    return Forkable(problem.id, completion.ids, completion.entropies, spans)
 
 
-def event_scores(responses: Sequence[Candidate]) -> list[Scores]:
-    """Each event's mean entropy, standardized within its kind over all the responses."""
+def candidates(responses: Sequence[Forkable]) -> list[list[Candidate]]:
+    """Each response's events as a selector sees them. Their scores are standardized over all the responses."""
     entropies = [[r.entropies[span.start : span.end].mean(dtype=float) for span in r.spans] for r in responses]
-    return z_scores([response.kinds for response in responses], entropies)
+    scores = z_scores([response.kinds for response in responses], entropies)
+    return [
+        [
+            Candidate(span.kind, span.text, span.start, span.end, float(entropy), float(score))
+            for span, entropy, score in zip(response.spans, own_entropies, own_scores, strict=True)
+        ]
+        for response, own_entropies, own_scores in zip(responses, entropies, scores, strict=True)
+    ]
 
 
-def cut(responses: Sequence[Candidate], selection: Selection, rng: np.random.Generator) -> list[Prefix]:
-    """Each response's ids up to its first candidate."""
+def cut(responses: Sequence[Forkable], selection: Selection, rng: np.random.Generator) -> list[Prefix]:
+    """Each response's ids up to the event that the selector chooses."""
     prefixes = []
-    for response, scores in zip(responses, event_scores(responses), strict=True):
-        event = selection.choose(response.kinds, scores, rng)
+    for response, events in zip(responses, candidates(responses), strict=True):
+        event = selection.choose(events, rng)
         prefixes.append(Prefix(response.problem, response.kinds[event], response.before(event)))
     return prefixes
 

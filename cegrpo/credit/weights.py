@@ -13,11 +13,11 @@ from cegrpo.types import Branch, Completion, Group, Tree
 NORMALIZERS = ("group", "batch", "constant")
 
 
-def weigh(groups: Sequence[Group], normalizer: str = "group", max_tokens: int = 0, kl: bool = False) -> list[Tree]:
+def weigh(groups: Sequence[Group], normalizer: str = "group", max_tokens: int = 0, ties: bool = False) -> list[Tree]:
     """A fork hangs in its parent's tree if that is among `groups`, where it must come first.
 
-    Tokens with no advantage add no gradient, so unless the KL term or a fork needs them they are left out, and with
-    them any tied group. They still count in the normalizer.
+    Tokens with no advantage add no gradient, so unless the loss asks for `ties`, or a fork needs them, they are left
+    out, and with them any tied group. They still count in the normalizer.
     """
     _check(groups)
     present = {completion for group in groups for completion in group.completions}
@@ -27,7 +27,7 @@ def weigh(groups: Sequence[Group], normalizer: str = "group", max_tokens: int = 
     for group, scale in reversed([*zip(groups, _scales(groups, normalizer, max_tokens), strict=True)]):
         branches: tuple[Branch, ...] = ()
         for completion, advantages in zip(group.completions, group.token_advantages, strict=True):
-            branches += _chain(completion, advantages, scale, kl, forks[completion])
+            branches += _chain(completion, advantages, scale, ties, forks[completion])
         if branches and group.prompt.parent in present:
             siblings, at = forks[group.prompt.parent], group.prompt.path[-1]
             siblings[at] = branches + siblings.get(at, ())
@@ -71,7 +71,7 @@ def _chain(
     completion: Completion,
     advantages: Float[np.ndarray, " tokens"],
     scale: float,
-    kl: bool,
+    ties: bool,
     forks: Mapping[int, tuple[Branch, ...]],
 ) -> tuple[Branch, ...]:
     """A completion as links of one weight each, with its forks between them. Past `advantages`, none has one."""
@@ -80,7 +80,7 @@ def _chain(
     below = forks.get(cuts[-1], ())
     for start, end in reversed(list(itertools.pairwise(cuts))):
         weight = float(weights[start]) if start < len(weights) else 0.0
-        trains = bool(weight) or (kl and start < len(weights) and scale > 0)
+        trains = bool(weight) or (ties and start < len(weights) and scale > 0)
         if trains or below:
             ids, logprobs = completion.ids[start:end], completion.logprobs[start:end]
             below = (Branch(ids, weight, logprobs, below, scale if trains else 0.0, completion),)

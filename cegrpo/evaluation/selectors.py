@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cegrpo.credit.prefixes import candidate, event_scores
+from cegrpo.credit import prefixes
 from cegrpo.credit.selectors import SELECTORS, Selection
 from cegrpo.evaluation import stats
 from cegrpo.playground.oracle import Fault
@@ -62,7 +62,7 @@ def resample(
         if not trace.scores[0].valid:
             continue
         completion = trace.completions[0]
-        if response := candidate(trace.prompt.problem, completion, events(completion.ids)):
+        if response := prefixes.forkable(trace.prompt.problem, completion, events(completion.ids)):
             traces.append(trace)
             responses.append(response)
     if not traces:
@@ -70,11 +70,8 @@ def resample(
 
     rng, by_id = np.random.default_rng(seed), {problem.id: problem for problem in problems}
     candidates, prompts = [], {}
-    for index, (response, scores) in enumerate(zip(responses, event_scores(responses), strict=True)):
-        chosen = {
-            name: list(dict.fromkeys(selector(response.kinds, scores, rng, selection)))
-            for name, selector in SELECTORS.items()
-        }
+    for index, (response, offered) in enumerate(zip(responses, prefixes.candidates(responses), strict=True)):
+        chosen = {name: list(dict.fromkeys(selector(offered, rng, selection))) for name, selector in SELECTORS.items()}
         candidates.append(chosen)
         for event in sorted(set().union(*chosen.values())):
             prompts[index, event] = Prompt(by_id[response.problem], response.before(event))

@@ -24,6 +24,10 @@ from flaxvlm.tokenizer import Tokenizer
 Progress = Callable[[int], object]  # Is told how many more of this host's responses have ended.
 
 
+def _unwatched(ended: int) -> None:
+    """The `Progress` of a call that nobody watches."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Environment:
     """All that sampling and scoring need besides the weights.
@@ -98,7 +102,12 @@ class Rollout:
         return self._env.events(completion.ids)
 
     def local_groups(
-        self, prompts: Sequence[Prompt], branches: int, keep: bool = False, score: bool = True, progress: Progress = int
+        self,
+        prompts: Sequence[Prompt],
+        branches: int,
+        keep: bool = False,
+        score: bool = True,
+        progress: Progress = _unwatched,
     ) -> Iterator[tuple[Prompt, Group | Skipped]]:
         """This host's prompts, each with its group or why it has none.
 
@@ -181,7 +190,7 @@ def sample_all(
     params: SamplingParams,
     seed: tuple[int, ...] = (),
     score: bool = True,
-    progress: Progress = int,
+    progress: Progress = _unwatched,
 ) -> list[Group | Skipped]:
     """Each prompt's group, or why it has none. All hosts give all the prompts, and share the work.
 

@@ -1,20 +1,26 @@
 """Finds what a config key names: something built in, `FILE.py:NAME` or `MODULE:NAME`.
 
+`NAME(bonus=0.05)` gives a function keyword arguments, so that the config records them and a sweep can vary them.
 An error inside the user's own code is left as it is, so that it shows its traceback.
 """
 
+import ast
+import difflib
 import functools
 import hashlib
 import importlib
 import inspect
+import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from cegrpo.runtime.errors import ConfigError
+
+_NAME = re.compile(r"(?P<place>.+?\.py|\w+(\.\w+)*):(?P<attribute>[\w.]+)(?P<arguments>\(.*\))?")
 
 
 class _Neighbours:
@@ -42,25 +48,17 @@ def load(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
     """`name` is the value of the config's `key`."""
     if name in built_in:
         return built_in[name]
-    if not is_name(name, built_in):
+    if not (parts := _NAME.fullmatch(name)):
         raise ConfigError(f"{key} must be {forms(built_in)}, not {name!r}")
-    place, _, attribute = name.rpartition(":")
-    if place.endswith(".py"):
-        file = Path(place).expanduser()
-        if not file.is_file():
-            raise ConfigError(f"{key}={name} names a file that does not exist")
-        module = import_file(file)
-    else:
-        try:
-            module = importlib.import_module(place)
-        except ModuleNotFoundError as error:
-            if not f"{place}.".startswith(f"{error.name}."):
-                raise  # The module is there, and something that it imports is not.
-            raise ConfigError(f"{key}={name} names a module that is not installed: try FILE.py:NAME") from None
+    place, attribute, setting = parts["place"], parts["attribute"], f"{key}={name}"
+    module = _import(place, setting)
     try:
-        return functools.reduce(getattr, attribute.split("."), module)
+        found = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        raise ConfigError(f"{key}={name}: {place} defines no {attribute}") from None
+        near = difflib.get_close_matches(attribute, dir(module), 1)
+        hint = f". Did you mean {near[0]}?" if near else ""
+        raise ConfigError(f"{setting}: {place} defines no {attribute}{hint}") from None
+    return _with_arguments(found, parts["arguments"], setting) if parts["arguments"] else found
 
 
 def load_function(key: str, name: str, built_in: Mapping[str, Any], *parameters: str) -> Any:
@@ -81,9 +79,7 @@ def takes(function: Any, *parameters: str) -> bool:
 
 def is_name(name: str, built_in: Collection[str]) -> bool:
     """Whether it has one of the three forms. This runs no code."""
-    place, _, attribute = name.rpartition(":")
-    importable = place.endswith(".py") or all(part.isidentifier() for part in place.split("."))
-    return name in built_in or (importable and bool(attribute))
+    return name in built_in or bool(_NAME.fullmatch(name))
 
 
 def forms(built_in: Collection[str]) -> str:
@@ -91,11 +87,19 @@ def forms(built_in: Collection[str]) -> str:
     return f"one of {names}, FILE.py:NAME or MODULE:NAME" if names else "FILE.py:NAME or MODULE:NAME"
 
 
+def file_of(name: str) -> Path | None:
+    """The file of a `FILE.py:NAME`, if it exists."""
+    parts = _NAME.fullmatch(name)
+    if not parts or not parts["place"].endswith(".py"):
+        return None
+    file = Path(parts["place"]).expanduser()
+    return file.resolve() if file.is_file() else None
+
+
 def absolute(name: str) -> str:
     """The name with its file's whole path, so that it means the same from any folder."""
-    place, _, attribute = name.rpartition(":")
-    file = Path(place).expanduser()
-    return f"{file.resolve()}:{attribute}" if place.endswith(".py") and file.exists() else name
+    parts, file = _NAME.fullmatch(name), file_of(name)
+    return f"{file}{name[parts.end('place') :]}" if parts and file else name
 
 
 def import_file(file: Path) -> ModuleType:
@@ -114,3 +118,43 @@ def import_file(file: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def _import(place: str, setting: str) -> ModuleType:
+    if place.endswith(".py"):
+        file = Path(place).expanduser()
+        if not file.is_file():
+            raise ConfigError(f"{setting} names a file that does not exist")
+        return import_file(file)
+    try:
+        return importlib.import_module(place)
+    except ModuleNotFoundError as error:
+        if not f"{place}.".startswith(f"{error.name}."):
+            raise  # The module is there, and something that it imports is not.
+        raise ConfigError(f"{setting} names a module that is not installed: try FILE.py:NAME") from None
+
+
+def _with_arguments(function: Any, arguments: str, setting: str) -> Callable[..., Any]:
+    try:
+        inspect.signature(function).bind_partial(**_keywords(arguments))
+    except (SyntaxError, ValueError):
+        raise ConfigError(f"{setting}: write each argument as a keyword and a literal, as in (a=0.5, b='x')") from None
+    except TypeError as error:
+        raise ConfigError(f"{setting}: {error}") from None
+    return _partial(function, arguments)
+
+
+@functools.cache
+def _partial(function: Callable[..., Any], arguments: str) -> Callable[..., Any]:
+    """The same object each time, or JAX would compile a loss or an optimizer anew."""
+    return functools.partial(function, **_keywords(arguments))
+
+
+def _keywords(arguments: str) -> dict[str, Any]:
+    call = ast.parse(f"function{arguments}", mode="eval").body
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+        raise ValueError(arguments)
+    keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
+    if len(keywords) < len(call.keywords):
+        raise ValueError(arguments)
+    return keywords

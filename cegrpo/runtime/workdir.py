@@ -28,6 +28,7 @@ _OWN_NAMES = {
     "finished",
     "format",
     "metrics",
+    "own_code",
     "prefixes",
     "results",
     "skipped",

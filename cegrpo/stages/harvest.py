@@ -45,21 +45,20 @@ def harvest(
     `step` is the number of RL steps that `policy` has taken.
     """
     began, branches = time.perf_counter(), config.harvest.responses
-    seed = (
-        (settings.rollout_seed(config), 0, step) if step else (settings.rollout_seed(config), 0)
-    )  # RL's count from 1.
+    # The 0 sets these draws apart from those of RL's steps, which count from 1.
+    seed = (settings.rollout_seed(config), 0, step) if step else (settings.rollout_seed(config), 0)
     rng = np.random.default_rng(seed)
     prompts = [Prompt(problems[index]) for index in rng.permutation(len(problems))[: config.harvest.problems]]
     total, params = len(prompts) * branches, settings.harvest_params(config)
     with tqdm(desc="harvest", total=total // multihost.count(), unit="response", mininterval=1, leave=not step) as bar:
         groups = usable(sample_all(env, policy, prompts, branches, params, seed, progress=bar.update))
 
-    candidates = []
+    responses = []
     for group in groups:
         for completion in group.completions:
-            if candidate := prefixes.candidate(group.prompt.problem, completion, env.events(completion.ids)):
-                candidates.append(candidate)
-    cut = prefixes.cut(candidates, settings.selection_of(config, env.task), rng)
+            if response := prefixes.forkable(group.prompt.problem, completion, env.events(completion.ids)):
+                responses.append(response)
+    cut = prefixes.cut(responses, settings.selection_of(config, env.task), rng)
     short = [prefix for prefix in cut if len(prefix.ids) <= config.harvest.max_prefix_share * params.max_new_tokens]
     distinct = list({(prefix.problem, prefix.ids): prefix for prefix in short}.values())
 
@@ -75,7 +74,7 @@ def harvest(
         "prefixes": len(distinct),
         "events": dict(collections.Counter(prefix.event for prefix in distinct)),
         "dropped": {
-            "unusable, invalid or truncated": total - len(candidates),
+            "unusable, invalid or truncated": total - len(responses),
             "too long": len(cut) - len(short),
             "duplicate": len(short) - len(distinct),
         },

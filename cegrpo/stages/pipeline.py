@@ -10,7 +10,7 @@ from cegrpo.rollout.rollout import Environment
 from cegrpo.runtime import multihost
 from cegrpo.runtime.errors import DataError
 from cegrpo.runtime.workdir import Workdir
-from cegrpo.stages import harvest, opening, progress, rl, settings, sft, splits, testing
+from cegrpo.stages import harvest, opening, own_code, progress, rl, settings, sft, splits, testing
 from cegrpo.stages.setup import Setup
 from cegrpo.stages.splits import Split
 from cegrpo.types import Skipped
@@ -23,6 +23,8 @@ def run(setup: Setup, workdir: Workdir, env: Environment, until: str = "rl") -> 
     """Every stage as far as `until`, with a test of the weights before and after each training."""
     config = setup.config
     to_train = [stage for stage in ("sft", "rl") if progress.pending(config, workdir, stage)]
+    if not to_train and progress.begun(workdir):
+        log.info("Nothing is left to train in %s. To train afresh, use a new --workdir", workdir.path)
     if "rl" in to_train:
         check_choices(setup, workdir)
     data = prepare(setup, workdir, env, ["test", "validation", *to_train])
@@ -66,12 +68,11 @@ def run_test(setup: Setup, workdir: Workdir, env: Environment, stage: str | None
 
 
 def check_choices(setup: Setup, workdir: Workdir) -> None:
-    """Loads all the code that RL will need, and refuses settings that it would ignore, before hours go into SFT."""
+    """Tries the code that RL will need, and refuses settings that it would ignore, before hours go into SFT."""
     config, saved = setup.config, progress.read_json(workdir, "config.json")
     begun = from_dict(saved) if saved and progress.begun(workdir) else None
     check_used(config, settings.method_of(config), begun)
-    settings.method_settings(config, setup.task)
-    settings.rl_loss(config)
+    own_code.try_out(config, setup.task)
     if config.rl.loss in ("gspo", "cispo") and config.rl.updates_per_batch == 1:
         log.warning("rl.loss=%s has the gradient of clip until rl.updates_per_batch is 2 or more", config.rl.loss)
 
@@ -89,6 +90,7 @@ def prepare(setup: Setup, workdir: Workdir, env: Environment, names: Sequence[st
         multihost.assert_equal(len(data[name].problems), f"the number of usable problems in data.{name}")
         _try_first_problems(setup, env, name, data[name])
     opening.create(setup, workdir)
+    own_code.note(config, workdir)
     for name, split in data.items():
         if split.skipped:
             workdir.write_json(f"skipped/{name}.json", [dataclasses.asdict(row) for row in split.skipped])

@@ -39,7 +39,7 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
             groups, metrics = grow_groups(config, env, state.policy, pool.batches, step)
             env.encoder.prefetch([prompt.problem for prompt in pool.batches.local_batch(step + 1).values()])
             with loop.timed("update"):
-                trees = weigh(groups, rl.normalizer, config.response.max_tokens, kl=bool(rl.kl))
+                trees = weigh(groups, rl.normalizer, config.response.max_tokens, ties=loss.trains_ties)
                 rate = pool.batches.learning_rate(step)
                 state, update = train_step(trainer, state, trees, loss, rate, rl.updates_per_batch, reference)
             dump.save(workdir, step, groups, env.tokenizer.pieces, env.task.spans, rl.saved_trees)

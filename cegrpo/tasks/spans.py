@@ -21,7 +21,8 @@ def event_spans(pieces: Sequence[bytes], read: Callable[[str], Sequence[Event]])
     for event in read(text):
         first_byte = byte + _byte_length(text[character : event.start])
         character, byte = event.end, first_byte + _byte_length(text[event.start : event.end])
-        spans.append(Span(event.kind, bisect_right(token_ends, first_byte), bisect_right(token_ends, byte - 1) + 1))
+        start, end = bisect_right(token_ends, first_byte), bisect_right(token_ends, byte - 1) + 1
+        spans.append(Span(event.kind, start, end, event.body))
     return spans
 
 

@@ -36,7 +36,7 @@ def hidden_states(policy: LanguageModel, batch: Batch, remat: bool = False) -> H
 
 def target_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: float | Array) -> PerToken:
     """Each target's log-probability as the sampler defines it, and 0 where there is no weight. All logits at once."""
-    return _score(policy, hidden_states(policy, batch), batch, allowed, temperature)[0]
+    return _logprobs_and_entropies(policy, hidden_states(policy, batch), batch, allowed, temperature)[0]
 
 
 def chunked_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temperature: Array) -> PerToken:
@@ -45,7 +45,7 @@ def chunked_logprobs(policy: LanguageModel, batch: Batch, allowed: Allowed, temp
     policy = _with_copied_head(policy, len(hidden), hidden.dtype)
 
     def visit(_: None, chunk: Batch, hidden: Hidden) -> tuple[None, PerToken]:
-        return None, _score(policy, hidden, chunk, allowed, temperature)[0]
+        return None, _logprobs_and_entropies(policy, hidden, chunk, allowed, temperature)[0]
 
     return _over_chunks(visit, None, jnp.zeros(batch.target_index.shape), batch, (hidden,), len(allowed))[1]
 
@@ -72,7 +72,8 @@ def head_gradients(
         return map_weights(lambda path, param: param[...] if name in path else None, trainable(weights))
 
     def loss_of(head: LanguageModel, hidden: Hidden, chunk: Batch, earlier: Earlier) -> tuple[Array, Any]:
-        logprobs, entropies = _score(merge(head, policy), hidden, chunk, allowed, params.temperature)
+        with_head = merge(head, policy)
+        logprobs, entropies = _logprobs_and_entropies(with_head, hidden, chunk, allowed, params.temperature)
         metrics = loss_and_metrics(loss, logprobs, entropies, earlier, chunk, params)
         return metrics.loss, (metrics, logprobs)
 
@@ -112,7 +113,7 @@ def _with_copied_head(policy: LanguageModel, rows: int, dtype: DTypeLike) -> Lan
     )
 
 
-def _score(
+def _logprobs_and_entropies(
     policy: LanguageModel, hidden: Hidden, batch: Batch, allowed: Allowed, temperature: Any
 ) -> tuple[PerToken, PerToken]:
     """The targets' log-probabilities, and the entropies, which XLA leaves out unless the loss reads them."""

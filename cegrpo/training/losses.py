@@ -31,7 +31,8 @@ class Tokens(NamedTuple):
             token's own, which adds up to the mean's where a branch has one advantage.
         entropies: Of the policy's distribution at each token.
         weights: The advantage times the scale.
-        scales: 1 over the normalizer, to weigh a term that needs no advantage.
+        scales: 1 over the normalizer, to weigh a term that needs no advantage. If a loss reads these, tied groups
+            are trained on too.
     """
 
     logprobs: PerToken
@@ -102,6 +103,11 @@ class LossConfig:
     correction_cap: float = 0.0
     function: Loss = clip
 
+    @property
+    def trains_ties(self) -> bool:
+        """Whether tokens with no advantage have a gradient, as from a KL term or an entropy bonus."""
+        return bool(self.kl) or inspect_loss(self.function).uses_scales
+
     def params(self, first_update: bool) -> LossParams:
         low, high = self.clip_range or (0, 0)
         kl = np.float32(self.kl) if self.kl else None
@@ -128,13 +134,14 @@ class LossMetrics(NamedTuple):
     tokens: Array
     gap: Array
     gap_max: Array
-    own: dict[str, Array]  # The loss function's.
+    own: dict[str, Array]  # The loss function's, over all the tokens that it is taken on.
+    own_tokens: Array
 
     @classmethod
     def zero(cls, function: Loss) -> "LossMetrics":
-        zero = jnp.zeros(())
+        zero, count = jnp.zeros(()), jnp.zeros((), jnp.int32)
         own = dict.fromkeys(inspect_loss(function).metrics, zero)
-        return cls(zero, zero, zero, jnp.zeros((), jnp.int32), zero, zero, own)
+        return cls(zero, zero, zero, count, zero, zero, own, count)
 
     def plus(self, other: "LossMetrics") -> "LossMetrics":
         return jax.tree.map(jnp.add, self, other)._replace(gap_max=jnp.maximum(self.gap_max, other.gap_max))
@@ -143,6 +150,7 @@ class LossMetrics(NamedTuple):
 class LossFacts(NamedTuple):
     metrics: tuple[str, ...]
     uses_sequences: bool  # Which takes a forward pass of its own, from the second update on.
+    uses_scales: bool  # So it has a term for tokens with no advantage too.
 
 
 @functools.cache
@@ -152,12 +160,36 @@ def inspect_loss(function: Loss) -> LossFacts:
     tokens = Tokens._make([jax.ShapeDtypeStruct(shape, jnp.float32)] * len(Tokens._fields))
     trace = jax.make_jaxpr(functools.partial(_call, function), return_shape=True)
     program, (losses, metrics) = trace(tokens, LossConfig().params(first_update=True))
-    for name, array in {"loss": losses, **metrics}.items():
+    for what, array in {"loss": losses, **{f"metric {name!r}": array for name, array in metrics.items()}}.items():
         if getattr(array, "shape", None) != shape:
-            raise UserError(f"rl.loss must give its {name} for each token, in the shape of tokens.logprobs: do not sum")
-    sequences = program.jaxpr.invars[Tokens._fields.index("sequence_log_ratio")]
+            found = f"the shape {array.shape}" if hasattr(array, "shape") else repr(array)
+            raise UserError(
+                f"rl.loss must give its {what} for each token, as an array like tokens.logprobs. For tokens of the "
+                f"shape {shape} it gave {found}. The step itself takes sums and means"
+            )
     inputs = [*(value for equation in program.eqns for value in equation.invars), *program.jaxpr.outvars]
-    return LossFacts(tuple(metrics), any(value is sequences for value in inputs))
+
+    def reads(field: str) -> bool:
+        return any(value is program.jaxpr.invars[Tokens._fields.index(field)] for value in inputs)
+
+    return LossFacts(tuple(metrics), reads("sequence_log_ratio"), reads("scales"))
+
+
+def require_tokens_apart(loss: LossConfig) -> None:
+    """Refuses a loss in which a token depends on others, as through a mean. It would change with the packing."""
+    logprobs, old, ratio, entropies, weights, scales = np.random.default_rng(0).uniform(0.4, 0.6, (6, 2, 4))
+    together = Tokens(-logprobs, -old, ratio - 0.5, entropies, weights - 0.5, scales)
+    apart = jax.tree.map(lambda array: array.reshape(-1, 1, 1), together)
+
+    def losses(tokens: Tokens) -> PerToken:
+        return _call(loss.function, tokens, loss.params(first_update=False))[0]
+
+    first, second = jax.jit(lambda: (losses(jax.tree.map(jnp.asarray, together)), jax.vmap(losses)(apart)))()
+    if not np.allclose(np.ravel(first), np.ravel(second), rtol=1e-5, atol=1e-7, equal_nan=True):
+        raise UserError(
+            "rl.loss mixes tokens, as a mean or a sum does, but it sees only pieces of a batch: "
+            "for a mean over the batch, multiply each token's term by tokens.scales"
+        )
 
 
 def loss_and_metrics(
@@ -183,8 +215,9 @@ def loss_and_metrics(
         loss += params.kl * kl
 
     gap = jnp.where(has_weight, jnp.abs(logprobs - batch.sampled_logprobs), 0)
-    own = {name: jnp.where(has_weight, values, 0).sum(dtype=jnp.float32) for name, values in metrics.items()}
-    return LossMetrics(loss, likelihood_loss(logprobs, weights), kl, has_weight.sum(), gap.sum(), gap.max(), own)
+    own = {name: jnp.where(scored, values, 0).sum(dtype=jnp.float32) for name, values in metrics.items()}
+    likelihood = likelihood_loss(logprobs, weights)
+    return LossMetrics(loss, likelihood, kl, has_weight.sum(), gap.sum(), gap.max(), own, scored.sum())
 
 
 def likelihood_loss(logprobs: PerToken, weights: PerToken) -> Float[Array, ""]:

@@ -209,7 +209,7 @@ def _metrics(history: Sequence[tuple[LossMetrics, tuple[Any, Any]]], loss: LossC
     if loss.clip_range:
         metrics |= {"logprob_gap/mean": first.gap / tokens, "logprob_gap/max": first.gap_max}
         for name, total in last.own.items():
-            metrics[name if name == "clipped" else f"loss/{name}"] = total / tokens
+            metrics[name if name == "clipped" else f"loss/{name}"] = total / max(int(last.own_tokens), 1)
     if loss.kl:
         metrics["kl"] = first.kl
     return {name: np.asarray(value).item() for name, value in metrics.items()}

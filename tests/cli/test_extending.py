@@ -33,6 +33,7 @@ def test_each_seam_has_an_example_of_15_lines_or_fewer():
 def test_six_seams_work_together_and_the_run_exports_and_tests_from_another_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = [save(tmp_path, key) for key in EXAMPLES if key != "task"]
+    flags = [f"{flag}(bonus=0.02)" if "with_entropy" in flag else flag for flag in flags]
     summary = cli("run", "--config=smoke", "--workdir=run", "--config.data.validation=", *flags)
     workdir = Workdir("run")
     steps = [row for row in workdir.metrics() if row["stage"] == "rl"]

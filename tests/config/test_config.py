@@ -160,6 +160,7 @@ def test_the_reference_page_is_what_the_keys_give():
         ("rl.method=grpo_ma rl.resample_rounds=1", "rl.resample_rounds"),
         ("rl.prefix_share=0 harvest.selector=random", "harvest.selector"),
         ("rl.prefixes=online rl.max_prefix_repeats=2", "rl.max_prefix_repeats"),
+        ("harvest.selector=entropy harvest.margin=2", "harvest.margin"),
         ("rl.refresh_every=5", "rl.refresh_every"),
         ("rl.advantage=rloo rl.divide_by_std=False", "rl.divide_by_std"),
         ("rl.loss=cispo rl.clip_low=0.1", "rl.clip_low"),

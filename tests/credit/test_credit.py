@@ -5,8 +5,8 @@ import pytest
 
 from cegrpo.credit import prefixes, selectors
 from cegrpo.credit.advantages import advantages_of, rloo
-from cegrpo.credit.prefixes import Candidate, Prefix
-from cegrpo.credit.selectors import SELECTORS, Selection
+from cegrpo.credit.prefixes import Forkable, Prefix
+from cegrpo.credit.selectors import SELECTORS, Candidate, Selection
 from cegrpo.runtime.errors import DataError, UserError
 from cegrpo.stages.prompt_mix import mix
 from cegrpo.types import Problem, Span
@@ -14,8 +14,12 @@ from cegrpo.types import Problem, Span
 KINDS = ["auxiliary", "think", "reference", "think", "coordinate"]
 
 
+def events(kinds, scores):
+    return [Candidate(kind, "", 0, 0, 0.0, score) for kind, score in zip(kinds, scores, strict=True)]
+
+
 def select(name, scores, kinds=KINDS, explore=0.0, seed=0):
-    return SELECTORS[name](kinds, np.array(scores), np.random.default_rng(seed), Selection(explore=explore))
+    return SELECTORS[name](events(kinds, scores), np.random.default_rng(seed), Selection(explore=explore))
 
 
 def test_advantages_use_the_population_deviation():
@@ -51,12 +55,19 @@ def test_an_advantage_that_is_not_a_finite_number_for_each_branch_stops_the_run(
 
 def test_a_users_selector_gives_an_index_or_a_list_of_them():
     def chosen(given):
-        return Selection(selector=lambda *_: given).choose(KINDS, np.zeros(5), None)
+        return Selection(selector=lambda *_: given).choose(events(KINDS, np.zeros(5)), None)
 
     assert [chosen(3), chosen([2, 0]), chosen(np.int64(-1))] == [3, 2, -1]
     for wrong in (5, [], None, 0.5, "think"):
         with pytest.raises(UserError, match=r"harvest\.selector gave"):
             chosen(wrong)
+
+
+def test_a_selector_sees_each_events_text_place_and_entropy():
+    spans = [Span("think", 1, 2, "a"), Span("think", 2, 4, "bc")]
+    assert prefixes.candidates([Forkable("p", np.arange(4), np.array([9, 1, 2, 4]), spans)]) == [
+        [Candidate("think", "a", 1, 2, entropy=1, score=-1), Candidate("think", "bc", 2, 4, entropy=3, score=1)]
+    ]
 
 
 def test_entropies_are_standardized_within_their_kind_over_the_batch():
@@ -74,9 +85,9 @@ def test_the_papers_selector_prefers_the_first_think_up_to_a_margin():
 
 def test_another_tasks_first_tag_plays_the_think():
     selection, rng = Selection(explore=0, kinds=("step", "check")), np.random.default_rng(0)
-    assert SELECTORS["paper"](["check", "step", "step"], np.zeros(3), rng, selection) == [1, 0]
-    assert SELECTORS["paper"](["step", "step"], np.array([0, 2]), rng, selection) == [1]
-    assert SELECTORS["structure"](["check", "check", "step"], np.zeros(3), rng, selection) == [2, 0]
+    assert SELECTORS["paper"](events(["check", "step", "step"], [0] * 3), rng, selection) == [1, 0]
+    assert SELECTORS["paper"](events(["step", "step"], [0, 2]), rng, selection) == [1]
+    assert SELECTORS["structure"](events(["check", "check", "step"], [0] * 3), rng, selection) == [2, 0]
 
 
 def test_exploration_replaces_one_candidate_at_the_stated_rate():
@@ -97,8 +108,8 @@ def test_the_ablations():
 
 def test_a_prefix_is_the_sampled_ids_before_the_event_of_highest_mean_entropy():
     spans = [Span("reference", 1, 2), Span("think", 2, 3), Span("think", 3, 7)]
-    calm = Candidate("calm", np.arange(8), np.array([0, 0, 1.2, 1, 1, 1, 1, 9]), spans)
-    unsure = Candidate("unsure", np.arange(10, 18), np.array([0, 0, 1, 4, 4, 4, 4, 0]), spans)
+    calm = Forkable("calm", np.arange(8), np.array([0, 0, 1.2, 1, 1, 1, 1, 9]), spans)
+    unsure = Forkable("unsure", np.arange(10, 18), np.array([0, 0, 1, 4, 4, 4, 4, 0]), spans)
     cut = prefixes.cut([calm, unsure], Selection(explore=0), np.random.default_rng(0))
     assert cut == [Prefix("calm", "think", (0, 1)), Prefix("unsure", "think", (10, 11, 12))]
 

@@ -145,7 +145,7 @@ def test_the_papers_mean_dapos_and_dr_grpos_all_count_tied_groups(normalizer, by
 
 
 def test_the_kl_term_covers_tied_groups_too():
-    trees = weights.weigh([group(*each) for each in GROUPS], kl=True)
+    trees = weights.weigh([group(*each) for each in GROUPS], ties=True)
     np.testing.assert_allclose([tree.branches[1].scale for tree in trees], [1 / 505 / 3, 1 / 18 / 3, 1 / 4 / 3])
     assert outline(trees[1].branches) == [(9, 0), (9, 0)]
 

@@ -1,9 +1,12 @@
 """The input study and the two-stage baseline."""
 
+import shutil
+
 import pytest
 
 import fake_endpoint
 from cegrpo.evaluation.input_ablation import read_texts
+from cegrpo.evaluation.store import EvaluationStore
 from cegrpo.runtime.errors import DataError, UserError
 from cegrpo.synthesis.llm_client import Endpoint
 from scripted import Script, collect, evaluate
@@ -32,6 +35,11 @@ def test_own_code_is_written_from_the_image_and_then_shown_alone(run, quiz):
     asked_with = [(options.plain, options.temperature) for options, _ in script.calls]
     assert asked_with == [(None, 0)] * 3 + [("Be brief.", 0.5)] * 3
     assert result["accuracy"]["value"] == 0.9 and result["unusable"] == [{"id": "4", "reason": "it has no code"}]
+
+
+def test_an_evaluation_with_drafts_opens_outside_its_run(run, quiz, tmp_path):
+    copy = shutil.copytree(collect(run, Script(), quiz, input="own_code"), tmp_path / "copy")
+    assert (copy / "drafts").is_dir() and EvaluationStore.find(str(copy)).manifest()
 
 
 def test_a_first_stage_behind_an_endpoint(run, quiz):

@@ -20,6 +20,9 @@ def test_a_name_is_built_in_or_in_a_file_or_in_a_module(tmp_path):
         ("mine.py", "must be one of"),
         ("absent.py:f", "names a file that does not exist"),
         ("mine.py:g", "mine.py defines no g"),
+        ("mine.py:ff", "Did you mean f?"),
+        ("mine.py:f(c=1)", "unexpected keyword argument 'c'"),
+        *((f"mine.py:f{call}", "a keyword and a literal") for call in ["(1)", "(b=x)", "(b=)", "(**{})", "(b=1)(b=2)"]),
         ("absent.module:f", "names a module that is not installed"),
         ("mine.py:f", r"must be a function of \(rewards\)"),
     ],
@@ -29,6 +32,15 @@ def test_a_wrong_name_is_the_users_error(name, message, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("def f(a, b): pass")
     with pytest.raises(ConfigError, match=message):
         seams.load_function("key", name, {"one": abs}, "rewards")
+
+
+def test_arguments_reach_the_function_from_any_folder_and_give_one_object(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def f(a, b=0, c=0): return a, b, c")
+    name = seams.absolute("mine.py:f(b=-0.5, c='other.py:g')")
+    monkeypatch.chdir("/")
+    assert seams.load_function("key", name, {}, "a")(1) == (1, -0.5, "other.py:g")
+    assert seams.load("key", name, {}) is seams.load("key", name, {})
 
 
 def test_a_file_imports_its_neighbour_which_hides_no_library_and_stays_off_the_path(tmp_path):

@@ -31,6 +31,7 @@ def test_events_and_spans_follow_the_tasks_tags():
     ]
     pieces = [b"So", b" <th", b"ought>\xc3", b"\xa9</thought><", b"action>2</action>", b"<answer>5</answer>"]
     assert rules().spans(pieces) == [Span("thought", 1, 4), Span("action", 3, 5)]
+    assert [span.text for span in rules().spans(pieces)] == [e.body for e in rules().events(b"".join(pieces).decode())]
     assert rules().spans(pieces[:-1]) == []
     assert (rules().tags, rules().instruction) == (("thought", "action"), "Add.")
 

@@ -9,7 +9,7 @@ import plain
 from cegrpo.config.keys import KEYS
 from cegrpo.runtime.errors import UserError
 from cegrpo.stages.update import train_step
-from cegrpo.training.losses import LOSSES, Earlier, LossConfig, inspect_loss, loss_and_metrics
+from cegrpo.training.losses import LOSSES, Earlier, LossConfig, inspect_loss, loss_and_metrics, require_tokens_apart
 from cegrpo.training.packing import Batch, BatchShape
 from cegrpo.training.step import Trainer
 from cegrpo.types import Branch, Tree
@@ -94,6 +94,22 @@ def test_only_a_loss_that_reads_the_sequences_ratio_pays_for_it():
 def test_a_loss_that_sums_over_its_tokens_is_refused():
     with pytest.raises(UserError, match="for each token"):
         inspect_loss(lambda tokens, settings: -(tokens.weights * tokens.logprobs).sum())
+
+
+def test_a_loss_that_takes_a_mean_of_its_tokens_is_refused():
+    def loss(bonus):
+        return LossConfig(1, (0.2, 0.2), function=lambda t, s: LOSSES["gspo"](t, s)[0] - 0.001 * bonus(t))
+
+    require_tokens_apart(loss(lambda tokens: tokens.scales * tokens.entropies))
+    for mean in (lambda tokens: tokens.entropies.mean(), lambda tokens: tokens.entropies.mean(-1, keepdims=True)):
+        with pytest.raises(UserError, match="mixes tokens"):
+            require_tokens_apart(loss(mean))
+
+
+def test_tied_groups_train_only_under_a_loss_with_a_term_for_them():
+    assert not any(LossConfig(function=function).trains_ties for function in LOSSES.values())
+    assert LossConfig(kl=0.1).trains_ties
+    assert LossConfig(function=lambda tokens, settings: -tokens.scales * tokens.entropies).trains_ties
 
 
 def test_the_config_lists_the_built_in_losses():

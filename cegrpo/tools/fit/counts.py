@@ -13,6 +13,7 @@ from cegrpo.runtime import multihost
 from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.replica import Job
 from cegrpo.sampling.scheduler import Chunk, Scheduler
+from cegrpo.stages import settings
 from cegrpo.stages.setup import Setup
 from cegrpo.tools.fit.programs import blank_trunk
 from cegrpo.tools.fit.workload import Lengths, Step
@@ -118,7 +119,8 @@ def made_up_chunk(left: Int[np.ndarray, " slots"], drawn: Int[np.ndarray, " pass
 
 def training(setup: Setup, shares: Sequence[Step]) -> Training:
     """Tied groups are left out, unless a KL term needs them."""
-    trees = [[_tree(setup, group) for group in own if not group.tied or setup.config.rl.kl] for own in shares]
+    ties = settings.rl_loss(setup.config).trains_ties
+    trees = [[_tree(setup, group) for group in own if ties or not group.tied] for own in shares]
     plans = [packing.plans(own, setup.trainer(None).shapes) for own in trees]
     shape, count = packing.cheapest_shape([{shape: len(rows) for shape, rows in plan.items()} for plan in plans])
     per_shard, micro_batches = shape.rows * setup.hosts // shard_count(setup.mesh, "batch"), []
