@@ -41,7 +41,7 @@ class Clock(transformers.TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
-def reward(completions: list[Any], id: list[str], **_: Any) -> list[float]:
+def reward(completions: list[Any], id: list[str], **_: Any) -> list[float | None]:
     return [half_tied(turns[0]["content"], problem) for turns, problem in zip(completions, id, strict=True)]
 
 
