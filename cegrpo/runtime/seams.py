@@ -5,6 +5,8 @@ An error inside the user's own code is left as it is, so that it shows its trace
 """
 
 import ast
+import contextlib
+import contextvars
 import difflib
 import functools
 import hashlib
@@ -12,7 +14,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -31,17 +33,38 @@ class _Neighbours:
 
     def __init__(self) -> None:
         self._folders: list[str] = []
+        self._served: dict[str, str | None] = {}  # From a module's name to its file.
 
     def add(self, folder: Path) -> None:
+        """Puts `folder` first, and forgets modules of other folders that would hide its own."""
         self._folders = [str(folder), *(other for other in self._folders if other != str(folder))]
         if self not in sys.meta_path:
             sys.meta_path.append(self)
+        for name, origin in list(self._served.items()):
+            own = PathFinder.find_spec(name, [str(folder)])
+            if own and own.origin != origin:
+                for module in [module for module in sys.modules if module.partition(".")[0] == name]:
+                    del sys.modules[module]
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, self._folders) if path is None else None
+        spec = PathFinder.find_spec(name, self._folders) if path is None else None
+        if spec:
+            self._served[name] = spec.origin
+        return spec
 
 
 _NEIGHBOURS = _Neighbours()
+_PINNED: contextvars.ContextVar[dict[str, ModuleType]] = contextvars.ContextVar("pinned")
+
+
+@contextlib.contextmanager
+def pinned() -> Iterator[None]:
+    """Within this, each file is read once, so that editing or deleting it does not change a job that is running."""
+    token = _PINNED.set({})
+    try:
+        yield
+    finally:
+        _PINNED.reset(token)
 
 
 def load(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
@@ -51,7 +74,10 @@ def load(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
     if not (parts := _NAME.fullmatch(name)):
         raise ConfigError(f"{key} must be {forms(built_in)}, not {name!r}")
     place, attribute, setting = parts["place"], parts["attribute"], f"{key}={name}"
-    module = _import(place, setting)
+    modules = _PINNED.get({})
+    if place not in modules:
+        modules[place] = _import(place, setting)
+    module = modules[place]
     try:
         found = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:

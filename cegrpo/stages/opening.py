@@ -15,7 +15,7 @@ from cegrpo.config.checks import check, check_resume
 from cegrpo.config.loading import from_dict, with_absolute_paths
 from cegrpo.rollout import draft_examples
 from cegrpo.rollout.rollout import Environment
-from cegrpo.runtime import lock, multihost, tracking
+from cegrpo.runtime import lock, multihost, seams, tracking
 from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.stages import progress, settings
@@ -51,6 +51,8 @@ def open_run(
     config = with_absolute_paths(config)
     workdir = Workdir(path, writes=multihost.is_main() and not read_only)
     with contextlib.ExitStack() as stack:
+        if not read_only:
+            stack.enter_context(seams.pinned())
         if workdir.writes:
             workdir.lock = _take(workdir, stack, wait)
         multihost.allgather(None, "taking the run's folder", patient=wait)

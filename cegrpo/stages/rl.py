@@ -31,8 +31,9 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
     validate, budget = testing.validator(config, env, data), _token_budget(config, workdir)
 
     with Loop(workdir, "rl", pool.batches, validate, budget) as loop:
+        anchor = _reference(setup, workdir, start) if rl.kl else None  # First, or LoRA's base would be held twice.
         state = loop.resume(trainer.start(opening.load_weights(setup, workdir, start).policy))
-        reference = merge(_reference(setup, workdir, start), state.policy) if rl.kl else None
+        reference = merge(anchor, state.policy) if anchor is not None else None
         for step in loop:
             with loop.timed("prepare"):
                 harvested_tokens = pool.refresh(step, state.policy)

@@ -2,9 +2,12 @@ import sys
 
 import pytest
 
+import cegrpo
 from cegrpo.cli.main import main
 from cegrpo.runtime import seams
 from cegrpo.runtime.errors import ConfigError
+from cegrpo.stages import settings
+from cegrpo.stages.opening import open_run
 
 
 def test_a_name_is_built_in_or_in_a_file_or_in_a_module(tmp_path):
@@ -58,6 +61,28 @@ def test_a_file_runs_once_until_it_changes(tmp_path):
     assert seams.load("key", f"{file}:X", {}) is first
     file.write_text("X = [2]")
     assert seams.load("key", f"{file}:X", {}) == [2]
+
+
+def test_a_running_job_keeps_the_code_that_it_began_with(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("def f(rewards): return rewards")
+    config = cegrpo.load_config("smoke")
+    config.rl.advantage = f"{file}:f"
+    with open_run(config, tmp_path / "run"):
+        first = settings.advantage_of(config)
+        file.unlink()
+        assert settings.advantage_of(config) is first
+        file.write_text("def f(rewards): return -rewards")
+        assert settings.advantage_of(config) is first
+    assert settings.advantage_of(config)(1) == -1
+
+
+def test_files_in_two_folders_each_get_their_own_neighbour(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "same_name.py").write_text(f"X = {folder!r}")
+        (tmp_path / folder / "mine.py").write_text("from same_name import X")
+    assert [seams.load("key", f"{tmp_path}/{folder}/mine.py:X", {}) for folder in "ab"] == ["a", "b"]
 
 
 @pytest.mark.parametrize("bug", ["a, b = 1, 2, 3", "open('/absent')", "import an_absent_library"])
