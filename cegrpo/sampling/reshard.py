@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from cegrpo.runtime.errors import UserError
@@ -47,7 +47,8 @@ def decoding_mesh(policy: LanguageModel, tensor: int | None = None) -> Mesh:
 
 def reshard_for_decoding(policy: LanguageModel, mesh: Mesh, dtype: DTypeLike) -> LanguageModel:
     """All hosts call this together."""
-    return assemble(reshard(moving(policy, mesh, dtype), mesh_under(policy), mesh, dtype), policy)
+    laid_out = assemble(reshard(moving(policy, mesh, dtype), mesh_under(policy), mesh, dtype), policy)
+    return jax.tree.map(_relabelled, laid_out, shardings(laid_out, mesh))
 
 
 def moving(policy: LanguageModel, mesh: Mesh, dtype: DTypeLike) -> LanguageModel:
@@ -79,6 +80,14 @@ def reshard(weights: LanguageModel, source: Mesh, target: Mesh, dtype: DTypeLike
 def assemble(moved: LanguageModel, policy: LanguageModel) -> LanguageModel:
     """What `reshard` gave, with the weights that stayed where they were."""
     return merge(moved, _with_layers(policy, moved.decoder.layers) if _unstacks(policy) else policy)
+
+
+def _relabelled(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """The same buffers. One that lies alike on both meshes may still name training's, which makes another program."""
+    if array.sharding == sharding:
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
 def _unstacks(policy: LanguageModel) -> bool:

@@ -24,7 +24,7 @@ CELLS = {cell["id"]: cell for cell in json.loads(NOTEBOOK.read_bytes())["cells"]
 INTERRUPTED = """
 import signal
 from cegrpo.training.checkpoints import saved_step
-from cegrpo.training.loop import Loop
+from cegrpo.stages.loop import Loop
 
 def interrupting(loop, *arguments, record=Loop.record):
     Loop.record = record

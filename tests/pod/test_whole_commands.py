@@ -10,7 +10,8 @@ from cegrpo.playground.problems import problems
 
 @pytest.mark.slow
 def test_the_selftest_passes_here(cli, tmp_path):
-    result = cli("selftest", "--config=smoke", "--config.sampler.kernel=pallas", f"--workdir={tmp_path}")
+    flags = ["sampler.kernel=pallas", "sampler.slots=2", "rl.group_size=2"]  # The interpreter's time grows with slots.
+    result = cli("selftest", "--config=smoke", f"--workdir={tmp_path}", *(f"--config.{flag}" for flag in flags))
     assert [check["name"] for check in result["checks"] if check["passed"]] == [
         "storage", "sandbox", "kernel", "paged kernel", "gap", "gradient", "throughput",
     ]  # fmt: skip
