@@ -132,6 +132,8 @@ def _ignored(config: ConfigDict, method: Method) -> Iterator[tuple[str, str]]:
     rl, this_method = config.rl, f"rl.method={config.rl.method}"
     for key in method.ignores:
         yield key, f"{this_method} does not read it"
+    if method.normalizer and method.normalizer != rl.normalizer:
+        yield "rl.normalizer", f"{this_method} has its own"
     if not method.selects_events:
         reason = f"{this_method} uses no prefixes" if rl.prefix_share else "rl.prefix_share is 0"
         for name in ("selector", "margin", "explore", "entropy_top_k", "max_prefix_share"):
@@ -148,7 +150,7 @@ def _ignored(config: ConfigDict, method: Method) -> Iterator[tuple[str, str]]:
     if rl.prefixes != "refresh":
         yield "rl.refresh_every", "rl.prefixes is not refresh"
     if not method.fork_samples:
-        yield "rl.fork_samples", f"{this_method} estimates no values"
+        yield "rl.fork_samples", f"{this_method} makes no forks of its own"
     if rl.advantage != "grpo":
         yield "rl.divide_by_std", "rl.advantage is not grpo"
     if rl.loss == "cispo":

@@ -225,14 +225,13 @@ _RL = [
         "rl",
         "G, the branches of a group.",
     ),
-    Key(
-        "rl.fork_samples", int, POSITIVE, "rl", "Branches at each of a method's own forks. Unset, its authors' number."
-    ),
+    Key("rl.fork_samples", int, POSITIVE, "rl", "Branches at each of a method's own forks. Unset, its usual number."),
     Key(
         "rl.prefixes", "frozen", one_of("frozen", "refresh", "online"), "rl", "Harvested once, again, or in each step."
     ),
     Key("rl.refresh_every", 50, POSITIVE, "rl", "Steps between the harvests of `refresh`."),
     Key("rl.prefix_share", 0.5, SHARE, "rl", "Of the groups. 0 is trajectory GRPO, and 1 is a pool's prefixes alone."),
+    Key("rl.prefix_weight", 1.0, SHARE, "rl", "For `tree` and `grpo`: of the tokens before a response's first think."),
     Key("rl.max_prefix_repeats", 4, POSITIVE, "rl", "Uses of a harvested prefix in an epoch."),
     Key("rl.temperature", 0.6, POSITIVE, "harvest", "The model's own generation settings are not used."),
     Key(
@@ -253,7 +252,7 @@ _RL = [
     Key("rl.clip_low", 0.2, SHARE, "rl", "The ratio is clipped so far below 1. In a batch's first update it is 1."),
     Key("rl.clip_high", 0.28, NOT_NEGATIVE, "rl", "And so far above."),
     Key("rl.resample_rounds", 0, NOT_NEGATIVE, "rl", "Rounds in which tied groups are replaced, as in DAPO."),
-    Key("rl.normalizer", "group", one_of(*NORMALIZERS), "rl", "The paper's mean, DAPO's, or Dr. GRPO's constant."),
+    Key("rl.normalizer", "group", one_of(*NORMALIZERS), "rl", "The paper's, DAPO's, Dr. GRPO's or tree credit's."),
     Key("rl.divide_by_std", True, ANY, "rl", "Whether the `grpo` advantage divides by the rewards' deviation."),
     Key("rl.kl", 0.0, NOT_NEGATIVE, "rl", "The weight of the KL divergence from the policy that RL began with."),
     Key(

@@ -25,15 +25,23 @@ class RolloutFn(Protocol):
     def events(self, completion: Completion) -> list[Span]:
         """Of a response to a prompt with no prefix. An invalid one has none."""
 
+    def openings(self, completion: Completion) -> list[int]:
+        """Of such a response, the number of tokens by which each of its thinks is seen to have begun.
+
+        Unlike `events`, none depends on a later token, valid or not. So a fork there has the same odds as the
+        response's own ending had.
+        """
+
 
 @dataclasses.dataclass(frozen=True)
 class MethodSettings:
     """What a method takes from the config.
 
     Attributes:
-        fork_samples: Branches at each fork of a method that estimates values.
+        fork_samples: Branches at each of a method's own forks.
         forks_per_prompt: Online CE-GRPO's prefix groups for each ordinary one.
         longest_prefix: In tokens.
+        prefix_weight: The factor on the advantage of the tokens before a response's first think.
     """
 
     group_size: int = 4
@@ -43,6 +51,7 @@ class MethodSettings:
     forks_per_prompt: float = 1.0
     selection: Selection = dataclasses.field(default_factory=Selection)
     longest_prefix: float = np.inf
+    prefix_weight: float = 1.0
 
     def advantages(self, rewards: Sequence[float]) -> Values:
         """By the config's `rl.advantage`."""
@@ -61,6 +70,7 @@ class Method:
         ignores: The config keys that it does not read, so that setting one is refused.
         other_sizes: Any numbers of branches that it asks for beyond the two settings, for `cegrpo fit` to plan with.
         online_share: Of a step's groups, the share that it forks where `harvest.selector` says.
+        normalizer: Stands for `rl.normalizer`, if its advantages are made for one.
     """
 
     function: Callable[[RolloutFn, Sequence[Prompt], MethodSettings], list[Group]]
@@ -69,6 +79,7 @@ class Method:
     ignores: tuple[str, ...] = ()
     other_sizes: tuple[int, ...] = ()
     online_share: float = 0.0
+    normalizer: str = ""
 
     @property
     def selects_events(self) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from cegrpo.credit import gpo, grpo, grpo_ma, online, vineppo
+from cegrpo.credit import gpo, grpo, grpo_ma, online, tree, vineppo
 from cegrpo.credit.interface import Method
 from cegrpo.runtime import seams
 from cegrpo.runtime.errors import ConfigError
@@ -11,14 +11,16 @@ from cegrpo.types import Group
 
 __all__ = ["METHODS", "Method", "load_method", "online_prompts", "resampled"]
 
-_NO_RESAMPLING = ("rl.resample_rounds",)
+_OWN_ADVANTAGE = ("rl.advantage", "rl.divide_by_std")
+_GRPO_ONLY = ("rl.resample_rounds", "rl.prefix_weight")
 METHODS = {
     "grpo": Method(grpo.credit),
-    "vineppo": Method(
-        vineppo.credit, uses_pool=False, fork_samples=9, ignores=("rl.advantage", "rl.divide_by_std", *_NO_RESAMPLING)
+    "tree": Method(
+        tree.credit, uses_pool=False, fork_samples=3, ignores=(*_OWN_ADVANTAGE, "rl.resample_rounds"), normalizer="tree"
     ),
-    "gpo": Method(gpo.credit, uses_pool=False, fork_samples=4, ignores=_NO_RESAMPLING, other_sizes=(1,)),
-    "grpo_ma": Method(grpo_ma.credit, uses_pool=False, fork_samples=4, ignores=_NO_RESAMPLING),
+    "vineppo": Method(vineppo.credit, uses_pool=False, fork_samples=9, ignores=(*_OWN_ADVANTAGE, *_GRPO_ONLY)),
+    "gpo": Method(gpo.credit, uses_pool=False, fork_samples=4, ignores=_GRPO_ONLY, other_sizes=(1,)),
+    "grpo_ma": Method(grpo_ma.credit, uses_pool=False, fork_samples=4, ignores=_GRPO_ONLY),
 }
 
 
@@ -31,7 +33,7 @@ def load_method(name: str, prefixes: str, prefix_share: float) -> Method:
     if prefix_share == 0:
         return dataclasses.replace(method, uses_pool=False)
     if prefixes == "online":
-        return Method(online.credit, uses_pool=False, online_share=prefix_share)
+        return Method(online.credit, uses_pool=False, ignores=("rl.prefix_weight",), online_share=prefix_share)
     return method
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from cegrpo.runtime.errors import UserError
 from cegrpo.types import Branch, Completion, Group, Tree
 
-NORMALIZERS = ("group", "batch", "constant")
+NORMALIZERS = ("group", "batch", "constant", "tree")
 
 
 def weigh(groups: Sequence[Group], normalizer: str = "group", max_tokens: int = 0, ties: bool = False) -> list[Tree]:
@@ -50,7 +50,11 @@ def _check(groups: Sequence[Group]) -> None:
 
 
 def _scales(groups: Sequence[Group], normalizer: str, max_tokens: int) -> list[float]:
-    """For each group, 1 over its normalizer: the paper's own tokens, DAPO's of the batch, or Dr. GRPO's constant."""
+    """For each group, 1 over its normalizer: the paper's own tokens, DAPO's of the batch, or Dr. GRPO's constant.
+
+    For "tree" it is that constant times the responses to the batch's own prompts, so that no fork changes it.
+    """
+    responses = sum(len(group.completions) for group in groups if len(group.prompt.path) <= 1)
     tokens = [sum(len(advantages) for advantages in group.token_advantages) for group in groups]
     batch_tokens = sum(count for group, count in zip(groups, tokens, strict=True) if group.weight)
     batch_weight = sum(group.weight for group in groups)
@@ -60,6 +64,8 @@ def _scales(groups: Sequence[Group], normalizer: str, max_tokens: int) -> list[f
             scales.append(0.0)
         elif normalizer == "batch":
             scales.append(1 / batch_tokens)
+        elif normalizer == "tree":
+            scales.append(group.weight / (responses * max_tokens))
         elif normalizer == "constant":
             scales.append(group.weight / (len(group.completions) * max_tokens * batch_weight))
         else:

@@ -107,6 +107,9 @@ class Rollout:
     def events(self, completion: Completion) -> list[Span]:
         return self._env.events(completion.ids)
 
+    def openings(self, completion: Completion) -> list[int]:
+        return self._env.task.openings(self._env.tokenizer.pieces(completion.ids))
+
     def local_groups(
         self,
         prompts: Sequence[Prompt],

@@ -32,7 +32,7 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
     trainer, loss = setup.trainer(env.tokenizer.allowed), settings.rl_loss(config)
     validate, budget = testing.validator(config, workdir, env, data), _token_budget(config, workdir)
     method, method_settings = settings.method_of(config), settings.method_settings(config, env.task)
-    forks = ForkWatch(method.forks_its_own)
+    forks, normalizer = ForkWatch(method.forks_its_own), method.normalizer or rl.normalizer
     progress.start(workdir, "rl")
 
     with Loop(workdir, "rl", pool.batches, validate, budget, inputs.validation_basis(workdir)) as loop:
@@ -53,7 +53,7 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
             del rollout  # Its weights and its cache make room for the update.
             env.encoder.prefetch([prompt.problem for prompt in pool.batches.local_batch(step + 1).values()])
             with loop.timed("update"):
-                trees = weigh(groups, rl.normalizer, config.response.max_tokens, ties=loss.trains_ties)
+                trees = weigh(groups, normalizer, config.response.max_tokens, ties=loss.trains_ties)
                 rate = pool.batches.learning_rate(step)
                 state, update = train_step(trainer, state, trees, loss, rate, rl.updates_per_batch, reference)
             dump.save(workdir, step, groups, env.tokenizer.pieces, env.task.spans, rl.saved_trees)

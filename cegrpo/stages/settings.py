@@ -30,6 +30,7 @@ def method_settings(config: ConfigDict, task: Task) -> MethodSettings:
         forks_per_prompt=rl.batch_size / online_prompts(rl.batch_size, method.online_share) - 1,
         selection=selection_of(config, task),
         longest_prefix=config.harvest.max_prefix_share * config.response.max_tokens,
+        prefix_weight=rl.prefix_weight,
     )
 
 

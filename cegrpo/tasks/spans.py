@@ -3,7 +3,8 @@
 Tags merge with their neighbours when tokenized, so they are found in the bytes and mapped back to the sampled ids.
 """
 
-from bisect import bisect_right
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -24,6 +25,17 @@ def event_spans(pieces: Sequence[bytes], read: Callable[[str], Sequence[Event]])
         start, end = bisect_right(token_ends, first_byte), bisect_right(token_ends, byte - 1) + 1
         spans.append(Span(event.kind, start, end, event.body))
     return spans
+
+
+def tokens_to_match(pieces: Sequence[bytes], pattern: str) -> list[int]:
+    """For each match, the fewest tokens that hold all of it, unless that is all of them."""
+    text = b"".join(pieces).decode("utf-8", "surrogateescape")
+    token_ends = list(accumulate(map(len, pieces)))
+    counts, character, byte = set(), 0, 0
+    for match in re.finditer(pattern, text):
+        character, byte = match.end(), byte + _byte_length(text[character : match.end()])
+        counts.add(bisect_left(token_ends, byte) + 1)
+    return sorted(counts - {len(pieces)})
 
 
 def _byte_length(text: str) -> int:

@@ -12,7 +12,7 @@ from cegrpo.tasks import freeform
 from cegrpo.tasks.extraction import plain_answer, tagged_answer
 from cegrpo.tasks.grading import grade
 from cegrpo.tasks.sandbox.program import Program, Verdict
-from cegrpo.tasks.spans import event_spans
+from cegrpo.tasks.spans import event_spans, tokens_to_match
 from cegrpo.tasks.tags import Event, ProtocolError, final_answer, tagged_events
 from cegrpo.tasks.weights import RewardWeights
 from cegrpo.types import Problem, Score, Span
@@ -105,6 +105,10 @@ class Task:
     def spans(self, pieces: Sequence[bytes]) -> list[Span]:
         """Where those events lie among the tokens, given each one's bytes."""
         return event_spans(pieces, self.events)
+
+    def openings(self, pieces: Sequence[bytes]) -> list[int]:
+        """After how many tokens each event of the first kind shows that it has begun, where another token follows."""
+        return tokens_to_match(pieces, re.escape(f"<{self.tags[0]}>") if self.tags else freeform.OPENING)
 
     def can_grade(self, problem: Problem) -> bool:
         return self.grade is not None or isinstance(problem.answer, str | numbers.Real)
