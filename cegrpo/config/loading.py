@@ -23,11 +23,11 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(name: str) -> ConfigDict:
-    """A preset, or a Python file's `get_config()` over the defaults. `FILE.py:TEXT` calls `get_config(TEXT)`."""
+    """A preset, or a Python file's `get_config()` over the defaults. `NAME:TEXT` calls `get_config(TEXT)`."""
     given = call_in_file(name, "get_config")
     if not isinstance(given, ConfigDict | Mapping):
         raise ConfigError(f"get_config() in {name} must return a config, not {given!r}")
-    return scope(from_dict(given)) if name in presets() else from_dict(given)
+    return scope(from_dict(given)) if name.partition(":")[0] in presets() else from_dict(given)
 
 
 def from_saved(saved: Mapping[str, Any]) -> ConfigDict:
@@ -37,8 +37,12 @@ def from_saved(saved: Mapping[str, Any]) -> ConfigDict:
 
 def call_in_file(name: str, function: str, optional: bool = False) -> Any:
     """What a function of a preset or a config file returns, with a generator made a list."""
-    place, has_argument, argument = name.partition(".py:")
-    file = presets().get(name) or Path(f"{place}.py" if has_argument else name).expanduser()
+    preset, has_argument, argument = name.partition(":")
+    if preset in presets():
+        file = presets()[preset]
+    else:
+        place, has_argument, argument = name.partition(".py:")
+        file = Path(f"{place}.py" if has_argument else name).expanduser()
     if file.suffix != ".py" or not file.is_file():
         raise ConfigError(f"{name!r} is neither a Python file nor one of the presets: {', '.join(presets())}")
     found: Any = getattr(seams.import_file(file), function, None)

@@ -68,7 +68,6 @@ CONFIG: dict[str, Any] = {
     },
 }
 FILES = {
-    "config.json": CONFIG,
     "generation_config.json": {"eos_token_id": [SPECIAL.index("im_end"), 0], "pad_token_id": 0},
     "tokenizer_config.json": {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -85,30 +84,35 @@ FILES = {
         "image_mean": [1.0] * 3,  # White paper is zero, so the tower sees only ink and learns sooner.
         "image_std": [0.5] * 3,
     },
-    "cegrpo.json": {"format": 1, "instruction": INSTRUCTION},
 }
 
 
 def write_files(folder: Path, rng: np.random.Generator) -> None:
+    note = {"format": 1, "instruction": INSTRUCTION}
+    (folder / "cegrpo.json").write_text(json.dumps(note, indent=2) + "\n", encoding="utf-8")
+    write_folder(folder, CONFIG, train_tokenizer(_texts(rng), WORDS, VOCAB_SIZE))
+
+
+def write_folder(folder: Path, config: dict[str, Any], tokenizer: tokenizers.Tokenizer) -> None:
     """Everything of a Hugging Face folder but the weights."""
-    for name, content in FILES.items():
+    for name, content in {"config.json": config, **FILES}.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
-    _train_tokenizer(rng).save(str(folder / "tokenizer.json"))
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def initial_model(rng: np.random.Generator) -> Model:
+def initial_model(rng: np.random.Generator, config: dict[str, Any] = CONFIG) -> Model:
     def initial(path: str, param: nnx.Param) -> jnp.ndarray:
         if path.endswith("bias") or "norm" in path:
             return jnp.full(param.shape, 0 if path.endswith("bias") else 1, jnp.float32)
         fan_in = np.prod(param.shape[1 + param.stacked :])
         return jnp.asarray(rng.normal(0, 0.7 * fan_in**-0.5, param.shape), jnp.float32)
 
-    return map_weights(initial, qwen3vl.build(CONFIG))
+    return map_weights(initial, qwen3vl.build(config))
 
 
-def _train_tokenizer(rng: np.random.Generator) -> tokenizers.Tokenizer:
-    """A byte-level BPE. It knows the protocol's tags, though the base model never meets them."""
+def _texts(rng: np.random.Generator) -> list[str]:
+    """For the tokenizer. They have the protocol's tags, though the base model never meets them."""
     texts = [f"{number}" for number in range(100)] * 200 + [f" {letter}" for letter in string.ascii_uppercase] * 200
     for _ in range(1000):
         puzzle = pretrain_data.training_puzzle(rng)
@@ -123,16 +127,21 @@ def _train_tokenizer(rng: np.random.Generator) -> tokenizers.Tokenizer:
         ):
             lesson = write(rng)
             texts += [lesson.request, lesson.reply]
+    return texts
+
+
+def train_tokenizer(texts: list[str], words: str, size: int) -> tokenizers.Tokenizer:
+    """A byte-level BPE, none of whose tokens spans two matches of `words`."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(words), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=VOCAB_SIZE,
+        vocab_size=size,
         special_tokens=[f"<|{name}|>" for name in SPECIAL],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from cegrpo.playground import diagrams, teacher
+from cegrpo.playground import chains, diagrams, teacher
 from cegrpo.playground.puzzles import SPLITS, Puzzle, puzzles_by_kind
 from cegrpo.runtime.errors import DataError
 from cegrpo.types import Problem
@@ -14,6 +14,8 @@ from cegrpo.types import Problem
 
 def problems(split: str, count: int | None = None) -> list[Problem]:
     """The first `count` of a split. Kinds of puzzle take turns, so a few problems have them all."""
+    if split.startswith("chains"):
+        return chains.problems(split.removeprefix("chains"), count)
     if split not in SPLITS:
         raise DataError(f"The playground has no split {split!r}, only {', '.join(dict.fromkeys(SPLITS))}")
     kinds = [sorted(kind, key=_number) for kind in puzzles_by_kind(split)]

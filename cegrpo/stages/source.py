@@ -14,7 +14,7 @@ import jax
 from ml_collections import ConfigDict
 
 from cegrpo.config.loading import from_saved
-from cegrpo.playground import BASE_MODEL
+from cegrpo.playground import MODELS
 from cegrpo.runtime import digests, files, folders, multihost
 from cegrpo.runtime.errors import ConfigError, DataError, UserError
 from cegrpo.runtime.workdir import Workdir
@@ -57,7 +57,7 @@ class Source:
     """The weights and prompts from which a run starts. All of them are read through this.
 
     Attributes:
-        model: The Hugging Face folder or hub id at the bottom, or "playground".
+        model: The Hugging Face folder or hub id at the bottom, or the name of a playground's model.
         checkpoints: Of the runs on top of it, oldest first. Only the first may hold all weights.
         settings: The last of those runs' `instruction`, `system` and `max_image_tokens`.
         workdir: The folder of the run that starts from this.
@@ -149,7 +149,7 @@ def open_source(name: str, workdir: Workdir | None = None) -> Source:
     """`workdir` is that of the run that starts from it. All hosts call this together, and it reads no weights."""
     if kept := _kept(name, workdir):
         return kept
-    if name == "playground" or not (files.in_bucket(name) or "format.json" in files.names(files.locate(name))):
+    if name in MODELS or not (files.in_bucket(name) or "format.json" in files.names(files.locate(name))):
         return Source(name, name)
     run = Workdir(name, writes=False)
     saved = progress.read_json(run, "config.json")
@@ -159,8 +159,8 @@ def open_source(name: str, workdir: Workdir | None = None) -> Source:
 
 
 def model_source(name: str) -> str | Path:
-    """A folder or hub id, or the built-in base model for `playground`."""
-    return BASE_MODEL if name == "playground" else name
+    """A folder or hub id, or the folder of a playground's model."""
+    return MODELS.get(name, name)
 
 
 def _of_run(name: str, run: Workdir, config: ConfigDict) -> Source:
