@@ -17,7 +17,7 @@ def get_config() -> dict[str, Any]:
         "response": {"max_tokens": 32},
         "reward": {"invalid": 0.0},
         "data": {"sft": "", "rl": SOURCE, "validation": SOURCE, "test": SOURCE},
-        "train": {"row_lengths": (144,), "tokens_per_device": 144, "remat": False},  # A row holds one group.
+        "train": {"row_lengths": (128, 192), "tokens_per_device": 128, "remat": False},  # A row holds one group.
         "sampler": {"slots": 32, "chunk": 8, "prefill_tokens": 512, "draft_tokens": 0},
         "sft": {"steps": 0},
         "rl": {

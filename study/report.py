@@ -1,0 +1,114 @@
+"""Prints the study's tables, and draws its plot: `python -m study.report --plot=docs/study.png`."""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from study import design, estimates, records
+from study.estimates import Estimate
+from study.records import Run
+
+Cells = dict[str, dict[str, list[Run]]]  # The runs that count, by task and arm, in the order of their seeds.
+TITLES = {"chains:2": "Chains of 2", "chains:8": "Chains of 8", "geometry": "Geometry"}
+LABELS = {
+    "grpo": "GRPO",
+    "grpo_halved": "GRPO, preamble halved",
+    "frozen": "CE-GRPO, frozen",
+    "online": "CE-GRPO, online, by batch",
+    "tree": "Tree",
+    "tree_halved": "Tree, prefix halved",
+}
+
+
+def cells_of(runs: Sequence[Run]) -> Cells:
+    cells: Cells = {}
+    for task in design.TASKS:
+        for arm in design.ARMS:
+            if own := [run for run in runs if (run.task, run.arm, run.split) == (task, arm, "test")]:
+                if len({run.rate for run in own}) > 1:
+                    raise ValueError(f"{arm} has been run on {task} at several rates, and only the tuned one counts")
+                cells.setdefault(task, {})[arm] = sorted(own, key=lambda run: run.seed)
+    return cells
+
+
+def table(arms: dict[str, list[Run]]) -> str:
+    baseline = arms[design.BASELINE]
+    budget = statistics.fmean(run.tokens[-1] for run in baseline)
+    lines = ["| Arm | Rate | Tokens | Accuracy | Less GRPO | Tokens to GRPO's accuracy |", "|---|---|---|---|---|---|"]
+    for arm, runs in arms.items():
+        cells = [
+            LABELS[arm],
+            f"{runs[0].rate:g}",
+            f"{statistics.fmean(run.tokens[-1] for run in runs) / budget:.2f}",
+            _text(estimates.mean([run.accuracy for run in runs]), ".1f"),
+            "" if runs is baseline else _text(estimates.mean(estimates.gains(runs, baseline)), "+.1f"),
+            _text(estimates.share_of_tokens(runs, baseline), ".2f"),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def over_depths(cells: Cells) -> str:
+    """The mean gain, by which the arm to confirm is chosen, and its change with depth."""
+    lines = ["| Arm | Less GRPO, mean of the depths | At depth 8 less at depth 2 |", "|---|---|---|"]
+    for arm in (arm for arm in design.ARMS if arm != design.BASELINE and all(arm in cells[t] for t in design.DEPTHS)):
+        shallow, deep = (estimates.gains(cells[task][arm], cells[task][design.BASELINE]) for task in design.DEPTHS)
+        mean, change = estimates.mean((shallow + deep) / 2), estimates.mean(deep - shallow)
+        lines.append(f"| {LABELS[arm]} | {_text(mean, '+.1f')} | {_text(change, '+.1f')} |")
+    return "\n".join(lines)
+
+
+def plot(cells: Cells) -> Figure:
+    """For each task, the mean curves above and the gains below."""
+    figure = Figure(figsize=(3.2 * len(cells) + 1.6, 5.2), layout="constrained")
+    grid = figure.subplots(2, len(cells), sharey="row", squeeze=False, height_ratios=(3, 2))
+    grid[1, 0].set_yticks(range(len(LABELS)), LABELS.values())
+    grid[1, 0].set_ylim(len(LABELS) - 0.5, -0.5)
+    grid[0, 0].set_ylabel("Sampled accuracy, %")
+    for (task, arms), above, below in zip(cells.items(), *grid, strict=True):
+        above.set(title=TITLES[task], xlabel="Generated tokens, thousands")
+        below.set_xlabel("Final accuracy less GRPO's")
+        below.axvline(0, color="0.7", linewidth=1)
+        for arm, runs in arms.items():
+            place = list(LABELS).index(arm)
+            colour = f"C{place - 1}" if place else "black"
+            tokens, accuracies = estimates.curves(runs)
+            above.plot(tokens.mean(0) / 1000, accuracies.mean(0), color=colour)
+            gain = estimates.mean(estimates.gains(runs, arms[design.BASELINE]))
+            below.errorbar(gain.value, place, xerr=gain.high - gain.value, fmt="o", color=colour, capsize=3)
+    reach = max(np.abs(below.get_xlim()).max() for below in grid[1])
+    for below in grid[1]:
+        below.set_xlim(-reach, reach)
+    return figure
+
+
+def tables(cells: Cells) -> str:
+    parts = [f"**{TITLES[task]}**\n\n{table(arms)}" for task, arms in cells.items()]
+    return "\n\n".join([*parts, over_depths(cells)] if design.DEPTHS.keys() <= cells.keys() else parts)
+
+
+def _text(estimate: Estimate, form: str) -> str:
+    value, low, high = ("never" if math.isinf(number) else format(number, form) for number in estimate)
+    return value if low == "never" else f"{value} ({low} to {high})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, nargs="?", default=records.FILE, help="by default the study's own runs")
+    parser.add_argument("--plot", type=Path, help="a .png or .pdf file to write")
+    args = parser.parse_args()
+    cells = cells_of(records.read(args.file))
+    if not cells or any(len(arms.get(design.BASELINE, ())) < 2 for arms in cells.values()):
+        parser.error(f"each task needs two or more runs of {design.BASELINE}, which the other arms are set against")
+    print(tables(cells))
+    if args.plot:
+        plot(cells).savefig(args.plot, dpi=130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Runs one cell of the study, or several: `python -m study.run FOLDER --task=chains:8 --arm=tree`.
+
+Each run is added to FOLDER/runs.csv, and one that is there already is not made again.
+"""
+
+import argparse
+import itertools
+import shutil
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import cegrpo
+from cegrpo.runtime.errors import UserError
+from cegrpo.runtime.workdir import Workdir
+from study import design, records
+from study.records import Run
+
+
+def run_cell(folder: Path, name: str, arm: str, rate: float | None = None, seeds: Sequence[int] = ()) -> list[Run]:
+    """Tunes the arm's rate, unless that is given, and then runs the seeds that count."""
+    task, file = design.TASKS[name], folder / "runs.csv"
+    sft = cegrpo.Experiment(design.sft_config(task), folder / f"sft-{name.replace(':', '')}")
+    sft.sft()
+    problems = {split: sft.problems(split) for split in ("validation", "test")}
+
+    def run(split: str, rate: float, seed: int) -> Run:
+        for done in records.read(file) if file.exists() else ():
+            if (done.task, done.arm, done.split, done.rate, done.seed) == (name, arm, split, rate, seed):
+                return done
+        workdir = folder / f"{name.replace(':', '')}-{arm}-{rate}-{seed}"
+        experiment = cegrpo.Experiment(design.rl_config(task, str(sft.workdir), arm, rate, seed), workdir)
+        made = Run(name, arm, split, rate, seed, *_train_and_score(experiment, problems[split]))
+        records.append(file, made)
+        shutil.rmtree(workdir)
+        return made
+
+    def validation_accuracy(rate: float) -> float:
+        return statistics.fmean(run("validation", rate, seed).accuracy for seed in task.tuning_seeds)
+
+    rate = rate or tuned(task.first_rates, validation_accuracy)
+    return [run("test", rate, seed) for seed in seeds or task.seeds]
+
+
+def tuned(first_rates: Sequence[float], accuracy_at: Callable[[float], float]) -> float:
+    """The best rate, once both of its neighbours have been tried."""
+    accuracies = {rate: accuracy_at(rate) for rate in first_rates}
+    while True:
+        best = max(accuracies, key=accuracies.__getitem__)
+        place = design.RATES.index(best)
+        untried = [rate for rate in design.RATES[max(place - 1, 0) : place + 2] if rate not in accuracies]
+        if not untried:
+            return best
+        accuracies[untried[0]] = accuracy_at(untried[0])
+
+
+def _train_and_score(
+    experiment: cegrpo.Experiment, problems: Sequence[cegrpo.Problem]
+) -> tuple[float, int, tuple[int, ...], tuple[float, ...]]:
+    folder = Workdir(experiment.workdir)
+    experiment.harvest()
+    try:
+        experiment.rl()
+    except UserError as error:
+        if type(error) is not UserError:  # A bad config, row or disk is no collapse.
+            raise
+        accuracy = 0.0
+    else:
+        trees = experiment.sample(problems, 1, seed=experiment.config.seed)
+        accuracy = statistics.fmean(bool(score and score.accurate) for score in (t.branches[0].score for t in trees))
+    steps, harvested = folder.metrics(), folder.summary().get("harvest", {}).get("tokens", 0)
+    tokens = itertools.accumulate((step["tokens/generated"] for step in steps), initial=harvested)
+    curve = (round(100 * step["accuracy"], 1) for step in steps)
+    return round(100 * accuracy, 2), sum(step["updates"] for step in steps), tuple(tokens), tuple(curve)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the SFT models and runs.csv")
+    parser.add_argument("--task", nargs="+", choices=design.TASKS, default=design.DEPTHS, help="by default both depths")
+    parser.add_argument("--arm", nargs="+", choices=design.ARMS, default=design.ARMS, help="by default all")
+    parser.add_argument("--rate", type=float, help="in place of tuning")
+    parser.add_argument("--seed", nargs="+", type=int, default=(), help="by default all that count")
+    args = parser.parse_args()
+    for task, arm in itertools.product(args.task, args.arm):
+        runs = run_cell(args.folder.resolve(), task, arm, args.rate, args.seed)
+        accuracy = statistics.fmean(run.accuracy for run in runs)
+        print(f"{task}, {arm}: {accuracy:.1f}% over {len(runs)} seed(s), at a rate of {runs[0].rate}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
