@@ -73,12 +73,6 @@ TASKS = DEPTHS | {
 }
 
 
-def sft_config(task: Task) -> ConfigDict:
-    config = cegrpo.load_config(task.preset)
-    config.data.limit.update(validation=task.scored, test=task.scored)
-    return config
-
-
 def rl_config(task: Task, sft_run: str, arm: str, rate: float, seed: int) -> ConfigDict:
     """With no validation, a run keeps its last weights."""
     config = cegrpo.load_config(task.preset)

@@ -13,6 +13,7 @@ from pathlib import Path
 import cegrpo
 from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
+from cegrpo.stages import splits
 from study import design, records
 from study.records import Run
 
@@ -20,9 +21,9 @@ from study.records import Run
 def run_cell(folder: Path, name: str, arm: str, rate: float | None = None, seeds: Sequence[int] = ()) -> list[Run]:
     """Tunes the arm's rate, unless that is given, and then runs the seeds that count."""
     task, file = design.TASKS[name], folder / "runs.csv"
-    sft = cegrpo.Experiment(design.sft_config(task), folder / f"sft-{name.replace(':', '')}")
+    sft = cegrpo.Experiment(task.preset, folder / f"sft-{name.replace(':', '')}")
     sft.sft()
-    problems = {split: sft.problems(split) for split in ("validation", "test")}
+    problems = {split: splits.read(sft.config.data[split], task.scored).problems for split in ("validation", "test")}
 
     def run(split: str, rate: float, seed: int) -> Run:
         for done in records.read(file) if file.exists() else ():
