@@ -5,9 +5,11 @@ Each step of a chain can go wrong, and SFT leaves 40% of sampled responses right
 
 from typing import Any
 
+from cegrpo.playground.chains import depth_of
+
 
 def get_config(steps: str = "8") -> dict[str, Any]:
-    depth = int(steps)
+    depth = depth_of(steps)
     prompt, response = 16 + 2 * depth, 64 + 8 * depth
     return {
         "task": "cegrpo.playground.chains:TASK",
@@ -25,3 +27,8 @@ def get_config(steps: str = "8") -> dict[str, Any]:
         "harvest": {"problems": 64},
         "rl": {"steps": 16, "batch_size": 32, "learning_rate": 5e-4, "temperature": 1.0, "validate_every": 4},
     }
+
+
+def sweep() -> list[dict[str, Any]]:
+    """CE-GRPO, trajectory GRPO and tree credit, with nothing tuned. docs/study.md has a fair comparison."""
+    return [{}, {"rl.prefix_share": 0.0, "rl.group_size": 8, "rl.batch_size": 16}, {"rl.method": "tree"}]

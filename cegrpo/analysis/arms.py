@@ -14,7 +14,7 @@ from cegrpo.runtime import files
 from cegrpo.runtime.errors import UserError
 
 T = TypeVar("T")
-_METHODS = {"grpo": "GRPO", "vineppo": "VinePPO", "gpo": "GPO", "grpo_ma": "GRPO-MA"}
+_METHODS = {"grpo": "GRPO", "tree": "Tree", "vineppo": "VinePPO", "gpo": "GPO", "grpo_ma": "GRPO-MA"}
 # The keys that say most about a method, each with its words in a label.
 _WORDS = {"rl.prefixes": "{}", "harvest.selector": "{} selector", "rl.group_size": "G={}"}
 

@@ -44,13 +44,19 @@ TASK = Task(tags=("step",), grade=lambda answer, problem: answer == problem.answ
 def problems(name: str, count: int | None = None) -> list[Problem]:
     """The first `count` of a split, which is named with its depth, as in "8-sft"."""
     steps, _, split = name.partition("-")
-    if steps not in map(str, range(1, MOST_STEPS + 1)) or split not in SPLITS:
+    depth = depth_of(steps)
+    if split not in SPLITS:
         raise DataError(
-            f"Chains are named as in playground:chains8-test, with 1 to {MOST_STEPS} steps and one of "
-            f"{', '.join(SPLITS)}, and not as in playground:chains{name}"
+            f"The splits of chains are {', '.join(SPLITS)}, as in playground:chains8-test, and not {split!r}"
         )
-    rng = np.random.default_rng((int(steps), list(SPLITS).index(split)))
-    return [_problem(f"{name}-{n}", int(steps), split == "sft", rng) for n in range(SPLITS[split])[:count]]
+    rng = np.random.default_rng((depth, list(SPLITS).index(split)))
+    return [_problem(f"{name}-{n}", depth, split == "sft", rng) for n in range(SPLITS[split])[:count]]
+
+
+def depth_of(steps: str) -> int:
+    if steps not in map(str, range(1, MOST_STEPS + 1)):
+        raise DataError(f"A chain has 1 to {MOST_STEPS} steps, and not {steps!r}")
+    return int(steps)
 
 
 @functools.cache

@@ -155,6 +155,10 @@ def test_the_reference_page_is_what_the_keys_give():
     ("flags", "ignored"),
     [
         ("rl.method=vineppo rl.advantage=rloo", "rl.advantage"),
+        ("rl.method=tree rl.normalizer=batch", "rl.normalizer"),
+        ("rl.method=tree rl.divide_by_std=False", "rl.divide_by_std"),
+        ("rl.method=gpo rl.prefix_weight=0.5", "rl.prefix_weight"),
+        ("rl.prefixes=online rl.prefix_weight=0.5", "rl.prefix_weight"),
         ("rl.method=gpo rl.prefix_share=0.25", "rl.prefix_share"),
         ("rl.method=gpo rl.prefixes=refresh", "rl.prefixes"),
         ("rl.method=grpo_ma rl.resample_rounds=1", "rl.resample_rounds"),

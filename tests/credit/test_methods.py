@@ -11,6 +11,7 @@ from cegrpo.credit.advantages import centred
 from cegrpo.credit.advantages import grpo as standardized
 from cegrpo.credit.interface import MethodSettings
 from cegrpo.credit.selectors import Selection
+from cegrpo.credit.tree import credit as tree_credit
 from cegrpo.runtime.errors import UserError
 from cegrpo.types import Completion, Group, Problem, Prompt, Span
 
@@ -50,6 +51,9 @@ class Script:
 
     def events(self, completion):
         return EVENTS if len(completion.ids) == 8 else []
+
+    def openings(self, completion):
+        return [5] if len(completion.ids) == 8 else []
 
 
 def outline(branches):
@@ -103,6 +107,32 @@ def test_grpo_ma_takes_an_invalid_response_whole_at_its_own_reward():
     thoughts, answers = grpo_ma.credit(Script({(0,): [-1, 0]}, {(0, 1, 7): [0, 0]}), prompts(1), PAIRS)
     assert [credit.round(4).tolist() for credit in thoughts.token_advantages] == [[-1] * 3, [1] * 7]
     assert answers.tied
+
+
+def test_tree_credit_sets_prefixes_against_prefixes_and_endings_against_their_siblings():
+    script = Script({(0,): [1, 0, -1]}, {(0, 0, 5): [1, 0], (0, 1, 5): [0, 0]})
+    settings = MethodSettings(group_size=3, fork_samples=2, prefix_weight=0.5)
+    responses, mixed, tied = groups = tree_credit(script, prompts(1), settings)
+    assert script.kept == [True, False]
+    # The prefixes are worth 2/3 and 0, and the response with no cut -1. Only a prefix is halved.
+    first, second, uncut = responses.token_advantages
+    np.testing.assert_allclose([first, second], [[7 / 12] * 5 + [1 / 6] * 3, [1 / 12] * 5 + [0] * 3])
+    np.testing.assert_allclose([*uncut, *mixed.advantages], [-4 / 3] * 3 + [1 / 6, -1 / 3])
+    assert tied.tied
+    (trained,) = weights.weigh(groups, "tree", max_tokens=10)
+    assert outline(trained.branches) == [
+        (5, 7 / 360, (3, 1 / 180), (3, 1 / 180), (3, -1 / 90)),
+        (5, 1 / 360),
+        (3, -4 / 90),
+    ]
+
+
+def test_grpo_weighs_only_the_preambles_of_whole_responses():
+    given = [*prompts(1), dataclasses.replace(prompts(2)[1], prefix=(7, 7))]
+    settings = dataclasses.replace(PAIRS, prefix_weight=0.25)
+    whole, pooled = grpo.credit(Script({(0,): [1, -1], (1,): [1, 0]}), given, settings)
+    assert [credit.round(4).tolist() for credit in whole.token_advantages] == [[0.25] * 5 + [1] * 3, [-1] * 3]
+    assert [credit.round(4).tolist() for credit in pooled.token_advantages] == [[1] * 6, [-1] * 6]
 
 
 def test_online_forks_give_each_prompt_a_turn_and_hang_in_their_parents_trees():
@@ -166,7 +196,7 @@ def test_resampling_replaces_tied_groups_which_then_do_not_count(rounds, asked, 
 
 def test_a_batch_that_stays_tied_gives_no_trees():
     groups = methods.resampled([group([1, 1], [1, 1])], lambda turn, count: [group([0, 0], [1, 1])], rounds=2)
-    assert [weights.weigh(groups, normalizer, 9) for normalizer in weights.NORMALIZERS] == [[], [], []]
+    assert not any(weights.weigh(groups, normalizer, 9) for normalizer in weights.NORMALIZERS)
 
 
 @pytest.mark.parametrize(
