@@ -11,6 +11,7 @@ _NO_FORKS = {"rl.prefix_share": 0.0, "rl.group_size": 8}
 ARMS: dict[str, dict[str, Any]] = {
     "grpo": _NO_FORKS,
     "grpo_halved": _NO_FORKS | {"rl.prefix_weight": 0.5},
+    "rloo": {"rl.prefix_share": 0.0, "rl.advantage": "rloo", "rl.normalizer": "tree"},
     "frozen": {},
     "online": {"rl.prefixes": "online", "rl.normalizer": "batch"},
     "tree": {"rl.method": "tree"},
@@ -22,8 +23,8 @@ HARVESTED = 2000 / 11450  # The paper's harvested problems for each problem of R
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    """A setting in which all arms start from one SFT model.
+class Setting:
+    """A task, on which all arms start from one SFT model.
 
     Attributes:
         batch_sizes: For each arm, the one that brings its generated tokens nearest to the baseline's, as the SFT
@@ -44,7 +45,7 @@ class Task:
 
 
 def _sizes(grpo: int, tree: int, **others: int) -> dict[str, int]:
-    return {"grpo": grpo, "grpo_halved": grpo, **others, "tree": tree, "tree_halved": tree}
+    return {"grpo": grpo, "grpo_halved": grpo, "rloo": 2 * grpo, **others, "tree": tree, "tree_halved": tree}
 
 
 _CHAINS: dict[str, Any] = {
@@ -55,12 +56,12 @@ _CHAINS: dict[str, Any] = {
     "scored": 512,
 }
 DEPTHS = {
-    "chains:2": Task("chains:2", batch_sizes=_sizes(16, 18, frozen=47, online=50), problems=282, **_CHAINS),
-    "chains:8": Task("chains:8", batch_sizes=_sizes(16, 12, frozen=43, online=46), problems=258, **_CHAINS),
+    "chains:2": Setting("chains:2", batch_sizes=_sizes(16, 18, frozen=47, online=50), problems=282, **_CHAINS),
+    "chains:8": Setting("chains:8", batch_sizes=_sizes(16, 12, frozen=43, online=46), problems=258, **_CHAINS),
 }
 CONFIRMATION = "geometry"
 TASKS = DEPTHS | {
-    CONFIRMATION: Task(
+    CONFIRMATION: Setting(
         "quickstart",
         steps=8,
         batch_sizes=_sizes(12, 15, frozen=38, online=40),
@@ -73,12 +74,13 @@ TASKS = DEPTHS | {
 }
 
 
-def rl_config(task: Task, sft_run: str, arm: str, rate: float, seed: int) -> ConfigDict:
+def rl_config(task: Setting, sft_run: str, arm: str, rate: float, seed: int) -> ConfigDict:
     """With no validation, a run keeps its last weights."""
     config = cegrpo.load_config(task.preset)
     config.model.source, config.seed = sft_run, seed
     config.data.update(sft="", validation="")
     config.data.limit.rl, config.sft.steps = task.problems, 0
+    config.sandbox.require_isolation = False  # As in the quickstart, whose model this is.
     config.harvest.problems = round(HARVESTED * task.problems)
     config.rl.update(
         steps=task.steps, batch_size=task.batch_sizes[arm], learning_rate=rate, save_every=task.steps, saved_trees=0

@@ -18,6 +18,7 @@ TITLES = {"chains:2": "Chains of 2", "chains:8": "Chains of 8", "geometry": "Geo
 LABELS = {
     "grpo": "GRPO",
     "grpo_halved": "GRPO, preamble halved",
+    "rloo": "RLOO, G = 4",
     "frozen": "CE-GRPO, frozen",
     "online": "CE-GRPO, online, by batch",
     "tree": "Tree",

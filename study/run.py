@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cegrpo
-from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.stages import splits
+from cegrpo.stages.health import StageFailed
 from study import design, records
 from study.records import Run
 
@@ -62,9 +62,8 @@ def _train_and_score(
     experiment.harvest()
     try:
         experiment.rl()
-    except UserError as error:
-        if type(error) is not UserError:  # A bad config, row or disk is no collapse.
-            raise
+    except StageFailed as error:
+        print(f"{experiment.workdir.name} scores 0: {error}", flush=True)
         accuracy = 0.0
     else:
         trees = experiment.sample(problems, 1, seed=experiment.config.seed)

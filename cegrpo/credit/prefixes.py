@@ -18,10 +18,12 @@ TRUNCATED = "were cut short"
 INVALID = "had no valid event"
 OPENING_EVENT = "began with their only event, so that nothing comes before it"
 TOO_LATE = "had their event too late"
+NO_THINK = "had no event to cut at"
 _ADVICE = {
     TRUNCATED: "Raise response.max_tokens",
     INVALID: "Teach the task's form by more SFT, or train with task=freeform",
     OPENING_EVENT: "Ask for several steps, or train without forks: rl.method=grpo and rl.prefix_share=0",
+    NO_THINK: "Ask for several steps, or train without forks: rl.method=grpo and rl.prefix_share=0",
     TOO_LATE: "Raise harvest.max_prefix_share or response.max_tokens",
 }
 

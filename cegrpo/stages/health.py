@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cegrpo.credit import prefixes
+from cegrpo.credit.interface import Method
 from cegrpo.rollout.rollout import Rollout
 from cegrpo.runtime.errors import UserError
 
@@ -20,6 +21,10 @@ _AFTER_NON_FINITE = (
 )
 Row = Mapping[str, Any]
 log = logging.getLogger(__name__)
+
+
+class StageFailed(UserError):
+    """Training is getting nowhere, though its settings and inputs were accepted."""
 
 
 class Health:
@@ -43,7 +48,7 @@ class Health:
         self._has_learnt = self._has_learnt or not self._idle
         stage, idle = self._stage, len(self._idle)
         if self.non_finite >= IN_A_ROW:
-            raise UserError(
+            raise StageFailed(
                 f"{stage} stopped at step {step}, after {self.non_finite} updates in a row whose gradient was not "
                 f"finite. {_AFTER_NON_FINITE}"
             )
@@ -52,9 +57,9 @@ class Health:
         if (last and not self._has_learnt) or (idle >= self._patience and collapsed):
             when = f"in the last {idle} of {step} steps" if self._has_learnt else f"in {step} step(s)"
             more = ". To wait longer, raise rl.patience" if stage == "rl" and not last else ""
-            raise UserError(f"{stage} has made no update {when}: {_why_idle(self._idle)}{more}")
+            raise StageFailed(f"{stage} has made no update {when}: {_why_idle(self._idle)}{more}")
         if last and self.non_finite:
-            raise UserError(
+            raise StageFailed(
                 f"The gradient of {stage}'s last update was not finite, so its weights may be broken. "
                 f"{_AFTER_NON_FINITE}. If one batch was at fault, a few more {stage}.steps will show it"
             )
@@ -63,20 +68,22 @@ class Health:
 class ForkWatch:
     """Stops a method that forks its own responses and finds no fork, since it would train as another method does."""
 
-    def __init__(self, forks_its_own: bool) -> None:
-        self._forks_its_own, self._without = forks_its_own, 0
+    def __init__(self, method: Method) -> None:
+        self._method, self._without = method, 0
 
     def see(self, step: int, rollout: Rollout) -> None:
         """Call it before the update. A run that has forked before may miss a step or two by chance."""
         groups = [group for call in rollout.history for group in call]
-        if not self._forks_its_own or any(group.prompt.prefix for group in groups):
+        if not self._method.forks_its_own or any(group.prompt.prefix for group in groups):
             self._without = 0
             return
         self._without += 1
         causes = [prefixes.why_unforkable(c, rollout.events(c)) for group in groups for c in group.completions]
+        if not self._method.selects_events:  # Only a selector's cut can come too late.
+            causes = [prefixes.NO_THINK if cause == prefixes.TOO_LATE else cause for cause in causes]
         message = f"RL could make no fork in step {step}: {prefixes.explain(causes)}"
         if step == 1 or self._without >= IN_A_ROW:
-            raise UserError(message)
+            raise StageFailed(message)
         log.warning("%s", message)
 
 

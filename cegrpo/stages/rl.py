@@ -32,7 +32,7 @@ def run(setup: Setup, workdir: Workdir, env: Environment, data: Mapping[str, Spl
     trainer, loss = setup.trainer(env.tokenizer.allowed), settings.rl_loss(config)
     validate, budget = testing.validator(config, workdir, env, data), _token_budget(config, workdir)
     method, method_settings = settings.method_of(config), settings.method_settings(config, env.task)
-    forks, normalizer = ForkWatch(method.forks_its_own), method.normalizer or rl.normalizer
+    forks, normalizer = ForkWatch(method), method.normalizer or rl.normalizer
     progress.start(workdir, "rl")
 
     with Loop(workdir, "rl", pool.batches, validate, budget, inputs.validation_basis(workdir)) as loop:
