@@ -18,6 +18,7 @@ def get_config(steps: str = "8") -> dict[str, Any]:
         "response": {"max_tokens": response},
         "data": {
             **{split: f"playground:chains{depth}-{split}" for split in ("sft", "rl", "validation", "test")},
+            "limit": {"rl": 256},
             "filter_traces": False,  # The teacher's slips are what RL is to correct.
         },
         "reward": {"invalid": 0.0},

@@ -144,7 +144,7 @@ def _ignored(config: ConfigDict, method: Method) -> Iterator[tuple[str, str]]:
     elif config.harvest.selector in ("random", "entropy", "raw_entropy", "structure"):
         for name in ("margin", "explore"):
             yield f"harvest.{name}", f"harvest.selector={config.harvest.selector} does not read it"
-    if rl.prefix_share == 1 and method.uses_pool and rl.method == "grpo":
+    if method.uses_pool and rl.prefix_share == 1:
         yield "rl.prefix_weight", "every prompt has a prefix, which is not trained on"
     if not method.uses_pool:
         yield "harvest.responses", "there is no harvest"

@@ -263,7 +263,7 @@ _RL = [
         "Weighs each token by the trainer's probability over the sampler's, up to this.",
     ),
     Key("rl.tie_tolerance", 1e-6, NOT_NEGATIVE, "rl", "Rewards this close tie."),
-    Key("rl.shuffle_rewards", False, ANY, "rl", "A control: shuffles the rewards within each group."),
+    Key("rl.shuffle_rewards", False, ANY, "rl", "A control: shuffles the rewards among each prompt's branches."),
     Key("rl.patience", 10, POSITIVE, None, "RL stops after so many steps with no update, unless it has learnt."),
     Key("rl.saved_trees", 4, NOT_NEGATIVE, None, "Groups saved at each step for the report."),
 ]

@@ -3,7 +3,8 @@
 A prefix's advantage is its endings' mean reward against the other prefixes', and an ending's is its reward against its
 siblings'. With a prefix weight of 1, the expected gradient is that of the expected reward. Three things keep it so:
 whether and where a response is cut follows from the tokens before the cut alone, no baseline holds the reward that it
-is set against, and nothing is divided by a figure that was sampled.
+is set against, and nothing is divided by a figure that was sampled. As for any method, top-k, top-p and a second update
+on one batch bring a bias of their own.
 """
 
 import dataclasses

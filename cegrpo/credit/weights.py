@@ -52,9 +52,10 @@ def _check(groups: Sequence[Group]) -> None:
 def _scales(groups: Sequence[Group], normalizer: str, max_tokens: int) -> list[float]:
     """For each group, 1 over its normalizer: the paper's own tokens, DAPO's of the batch, or Dr. GRPO's constant.
 
-    For "tree" it is that constant times the responses to the batch's own prompts, so that no fork changes it.
+    For "tree" it is that constant times the batch's responses, leaving out their forks, which so cannot change it.
     """
-    responses = sum(len(group.completions) for group in groups if len(group.prompt.path) <= 1)
+    paths = {group.prompt.path for group in groups if group.prompt.path}
+    responses = sum(len(group.completions) for group in groups if group.prompt.path[:-2] not in paths)
     tokens = [sum(len(advantages) for advantages in group.token_advantages) for group in groups]
     batch_tokens = sum(count for group, count in zip(groups, tokens, strict=True) if group.weight)
     batch_weight = sum(group.weight for group in groups)

@@ -38,13 +38,11 @@ def step_metrics(rollout: Rollout, credited: Sequence[Group], prompts: int) -> d
     for group in credited:
         ties["tied"].append(group.tied)
         ties[f"tied/{group.prompt.kind}"].append(group.tied)
-    unaided = [score.accurate for group in first_call if not group.prompt.prefix for score in group.scores]
-    scheduler = rollout.sampler.scheduler
+    rewards, scheduler = reward_metrics(first_call), rollout.sampler.scheduler
+    if unaided := [score.accurate for group in first_call if not group.prompt.prefix for score in group.scores]:
+        rewards["accuracy"] = float(np.mean(unaided))  # No prefix has a part in it, so it means the same in any method.
     return {
-        **reward_metrics(first_call),
-        **(
-            {"accuracy": float(np.mean(unaided))} if unaided else {}
-        ),  # No prefix has a part in it, whatever the method.
+        **rewards,
         "tokens/generated": scheduler.tokens,
         **{name: float(np.mean(tied)) for name, tied in ties.items()},
         **{f"seconds/{phase}": seconds for phase, seconds in rollout.seconds.items()},

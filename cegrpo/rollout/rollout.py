@@ -99,8 +99,8 @@ class Rollout:
             raise ValueError("Two prompts of one call have the same path, and so would draw the same: give each once")
         groups = [by_path[path] for path in sorted(by_path)]
 
-        if self._shuffle_rewards:  # A control: the same advantages, given to the wrong branches.
-            groups = [dataclasses.replace(g, rewards=self.rng.permutation(g.rewards).tolist()) for g in groups]
+        if self._shuffle_rewards:
+            groups = _shuffled(groups, self.rng)
         self.history.append(groups)
         return list(groups)
 
@@ -230,6 +230,16 @@ def usable(results: Sequence[Group | Skipped]) -> list[Group]:
 def numbered(prompts: Mapping[int, Prompt]) -> list[Prompt]:
     """Prompts that know their numbers in a batch."""
     return [dataclasses.replace(prompt, path=(number,)) for number, prompt in prompts.items()]
+
+
+def _shuffled(groups: Sequence[Group], rng: np.random.Generator) -> list[Group]:
+    """A control: each prompt's rewards go to the wrong branches. Its forks pool theirs, or each would keep its mean."""
+    shuffled = []
+    for _, of_a_prompt in itertools.groupby(groups, lambda group: group.prompt.path[:1]):
+        own = list(of_a_prompt)
+        rewards = rng.permutation([reward for group in own for reward in group.rewards]).reshape(len(own), -1)
+        shuffled += [dataclasses.replace(group, rewards=row.tolist()) for group, row in zip(own, rewards, strict=True)]
+    return shuffled
 
 
 def _portable(group: Group) -> Group:

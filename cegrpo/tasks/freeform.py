@@ -13,8 +13,9 @@ _BLOCK = r"(?P<block>```.{0,2000}?```|\$\$.{0,500}?\$\$|\\\[.{0,500}?\\\])"
 _AT_TAGS = r"</think>|(?=<answer>)"
 _PARAGRAPH_END = re.compile(rf"{_BLOCK}|{_AT_TAGS}|\n[ \t\r]*\n", re.DOTALL)
 _SENTENCE_END = re.compile(rf"{_BLOCK}|{_AT_TAGS}|\n|[.!?](?= +[^\sa-z])|[。！？]", re.DOTALL)
-# What shows that a line or a sentence but the first has begun. Each match is one character, and looks only back.
-OPENING = r"(?<=[^\n])\n|(?<=\w[.!?] )[^\sa-z]|[。！？]"
+# What shows that a line or a sentence but the first has begun. A tag or an item's number is neither.
+# Each match is one character, and looks only back.
+OPENING = r"(?<=[^\n>])\n|(?<=\w\w[.!?] )[^\sa-z]|[。！？]"
 _TAG = re.compile(r"</?(?:think|answer)>")
 _ITEM_NUMBER = re.compile(r"\W*(?:Step )?\d+\.\W*")
 

@@ -13,19 +13,23 @@ from PIL import Image
 import examples
 import flaxvlm
 import plain
+from cegrpo.credit.interface import MethodSettings
+from cegrpo.credit.tree import credit as tree_credit
+from cegrpo.credit.weights import weigh
 from cegrpo.evaluation.evaluate import evaluate, summarize
 from cegrpo.rollout import encoder as prompter_module
 from cegrpo.rollout.encoder import PromptEncoder
-from cegrpo.rollout.metrics import reward_metrics
-from cegrpo.rollout.rollout import Environment, Rollout, numbered, sample_all
+from cegrpo.rollout.metrics import reward_metrics, step_metrics
+from cegrpo.rollout.rollout import Environment, Rollout, _shuffled, numbered, sample_all
 from cegrpo.sampling.config import SamplerConfig
 from cegrpo.sampling.logits import SamplingParams
 from cegrpo.stages import sft
 from cegrpo.tasks.rewards import load_reward
 from cegrpo.tasks.sandbox import Sandbox
 from cegrpo.tasks.scorer import Scorer
+from cegrpo.tasks.task import Task
 from cegrpo.training.packing import BatchShape, pack
-from cegrpo.types import Completion, Problem, Prompt, Skipped
+from cegrpo.types import Completion, Group, Problem, Prompt, Skipped
 
 
 def picture(width, height, shade=0):
@@ -99,6 +103,33 @@ def test_a_prefix_follows_the_prompt_as_it_is_and_counts_towards_the_limit(world
 def test_one_problem_twice_in_a_batch_makes_two_unlike_groups(world, env):
     first, second = Rollout(env, world.policy, SamplingParams(40, 0.7), seed=(0, 1))(TWICE, 2)
     assert len({tuple(completion.ids) for completion in first.completions + second.completions}) == 4
+
+
+def test_tree_credit_forks_from_the_cache_and_trains_each_prompt_as_one_tree(world, env):
+    by_length = Scorer(None, task=Task(reward=lambda response, problem: len(response)))
+    rollout = Rollout(dataclasses.replace(env, scorer=by_length), world.policy, SamplingParams(40, 0.7), seed=(0, 1))
+    with mock.patch.object(Task, "openings", return_value=[9, 20]):  # Random weights write no events.
+        groups = tree_credit(rollout, TWICE, MethodSettings(group_size=2, fork_samples=2))
+    assert [len(group.prompt.prefix) for group in groups] == [0, 9, 9] * 2
+    prompt = groups[0].completions[0].trunk
+    assert rollout.sampler.scheduler.prefilled_tokens == 2 * (len(prompt) - 1)
+    assert [len(tree.trunk) for tree in weigh(groups, "tree", 40)] == [len(prompt)] * 2
+
+
+def test_shuffled_rewards_leave_no_fork_its_own_mean():
+    paths = [(0, 0, 5), (0, 1, 5), (1, 0, 5)]
+    forks = [Group(Prompt(PROBLEM, path=path), [], [], [], [reward] * 8) for reward, path in enumerate(paths)]
+    first, second, of_another_prompt = (fork.rewards for fork in _shuffled(forks, np.random.default_rng(0)))
+    assert ({*first}, {*second}, sum(first + second), of_another_prompt) == ({0, 1}, {0, 1}, 8, [2] * 8)
+
+
+def test_a_steps_accuracy_leaves_out_prompts_with_a_prefix(env):
+    whole, forked, *_ = groups_when_forked(env, examples.TRACE, examples.ANSWER)
+    wrong = dataclasses.replace(forked, scores=[dataclasses.replace(forked.scores[0], accurate=False)])
+    rollout = mock.Mock(history=[[whole, wrong]], seconds={"sample": 1})
+    rollout.sampler.scheduler.configure_mock(tokens=1, branch_passes=1)
+    metrics = step_metrics(rollout, [], 2)
+    assert (metrics["accuracy"], metrics["reward/correct"]) == (1, 0.5)
 
 
 def test_online_forks_need_no_prefill_and_give_the_tokens_of_a_cold_cache(world, env):

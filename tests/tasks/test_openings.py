@@ -32,8 +32,9 @@ STOP = b""
         (GEOMETRY, [b"x", b"<action>", b"<th", b"ink>a", b"b", b"<think>", STOP], [4, 6]),
         (GEOMETRY, [b"\xe2", b"\x88\xa0", b"<think>", b"never closed"], [3]),
         (GEOMETRY, [b"x", b"<think>"], []),
-        (FREEFORM, [b"\n", b"It", b" is", b" 3", b".", b"5", b".", b" So", b" x", b":\n\n", b"4", STOP], [8, 10]),
+        (FREEFORM, [b"\n", b"It", b" is", b" 3", b".", b"50", b".", b" So", b" x", b":\n\n", b"4", STOP], [8, 10]),
         (FREEFORM, [b"\xe5\xa5\xbd\xe3\x80", b"\x82", b"4", STOP], [2]),
+        (FREEFORM, [b"<think>", b"\n", b"1", b".", b" Add", b"\n", b"4", STOP], [6]),
         (FREEFORM, [b"Yes", b".", STOP], []),
     ],
 )
