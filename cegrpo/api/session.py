@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 # Errors are worded for the command line. These put their advice in Python.
 _ADVICE = {
     r"`cegrpo (sft|harvest|rl)`": r"`experiment.\1()`",
-    r"pass --config\.([\w.]+)=": r"set experiment.config.\1 = ",
+    r"pass --config\.([\w.]+)=(\S+)": r'set experiment.config.\1 = "\2"',
     r"--workdir\b": "workdir",
 }
 log = logging.getLogger(__name__)
@@ -178,9 +178,24 @@ def drop_weights() -> None:
     gc.collect()
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
     """Holds a first interrupt back until the end, for work that consumes weights of which there is no other copy."""
+    warning = "Stopping after this update. Interrupt again to stop at once, which may lose the updated weights"
+    return _deferring(warning, "stopped after the update")
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Makes a first interrupt stop the run as SIGTERM does, with its last whole step saved."""
+    warning = "Stopping once the last whole step is saved. Interrupt again to stop at once"
+    stoppable = multihost.stoppable() if _gets_interrupts() else contextlib.nullcontext()
+    with stoppable, _deferring(warning, "stopped: make the same call again to resume", terminate=True):
+        yield
+
+
+@contextlib.contextmanager
+def _deferring(warning: str, ending: str, terminate: bool = False) -> Iterator[None]:
+    """Raises a first interrupt only at the end, and a second at once."""
     if not _gets_interrupts():
         yield
         return
@@ -190,47 +205,23 @@ def uninterrupted() -> Iterator[None]:
         nonlocal asked
         asked = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        log.warning("Stopping after this update. Interrupt again to stop at once, which may lose the updated weights")
+        if terminate:
+            signal.raise_signal(signal.SIGTERM)
+        log.warning("%s", warning)
 
     signal.signal(signal.SIGINT, ask)
     try:
         yield
+    except multihost.Stopped:
+        if not (asked and terminate):
+            raise
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if asked:
-        raise KeyboardInterrupt("stopped after the update")
+        raise KeyboardInterrupt(ending) from None
 
 
 def _gets_interrupts() -> bool:
     """Whether this thread does, with no handler of the user's."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     return in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """Makes a first interrupt stop the run as SIGTERM does, with its last whole step saved."""
-    usual = signal.default_int_handler
-    if not _gets_interrupts():
-        yield
-        return
-    asked = False
-
-    def ask(*_: object) -> None:
-        nonlocal asked
-        asked = True
-        signal.signal(signal.SIGINT, usual)
-        signal.raise_signal(signal.SIGTERM)
-        log.warning("Stopping once the last whole step is saved. Interrupt again to stop at once")
-
-    with multihost.stoppable():
-        signal.signal(signal.SIGINT, ask)
-        try:
-            yield
-        except multihost.Stopped:
-            if not asked:
-                raise
-        finally:
-            signal.signal(signal.SIGINT, usual)
-    if asked:
-        raise KeyboardInterrupt("stopped: make the same call again to resume") from None

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from cegrpo.playground import diagrams
-from cegrpo.playground.puzzles import Puzzle, describe, puzzles_by_kind
+from cegrpo.playground.puzzles import SPLITS, Puzzle, describe, puzzles_by_kind
+from cegrpo.runtime.errors import DataError
 from cegrpo.tasks.sandbox.drawing import Drawing, Point
 
 # As shares of a drawing's extent: how far a name may stand from its point, and a line from where it should be.
@@ -51,6 +52,8 @@ def recall(split: str, id: str, drawing: Drawing) -> dict[str, float]:
 
 
 def _puzzle(split: str, id: str) -> Puzzle:
+    if split not in SPLITS:
+        raise DataError(f"playground:{split} has no diagrams, and so no code or facts of them")
     return _diagrams(split)[id.rpartition("-")[0]]
 
 

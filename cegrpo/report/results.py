@@ -12,6 +12,7 @@ from cegrpo.runtime.workdir import Workdir
 from cegrpo.tasks.sandbox import Sandbox
 
 TABLE, PLOT, PAGE = "results.md", "results.png", "report.html"
+_UNTESTED = "No stage has been tested yet: `cegrpo eval` tests the latest."
 
 
 def report(folder: Workdir, sandbox: Sandbox | None = None) -> tuple[dict[str, Any], str]:
@@ -34,7 +35,8 @@ def write(folder: Workdir, sandbox: Sandbox | None = None) -> str:
     if not summary and not folder.metrics():
         raise UserError(f"{folder.path} has no results yet")
     data = [dataclasses.replace(table, title="") for table in run_tables.data(folder)]
-    table = markdown([dataclasses.replace(run_tables.stages(folder), title="", note=""), *data])
+    stages = dataclasses.replace(run_tables.stages(folder), title="", note="")
+    table = markdown([stages if stages.rows else _UNTESTED, *data, *run_tables.benchmarks(folder)])
     if folder.writes:
         accuracies = {title: summary[name]["accuracy"] for name, title in run_tables.TESTS.items() if name in summary}
         folder.write_text(TABLE, table + "\n")

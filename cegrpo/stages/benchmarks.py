@@ -89,8 +89,7 @@ def _evaluated_model(
     }
     if options.plain is not None and options.input == "own_code":
         settings["drafts_instruction"] = env.encoder.instruction
-    slots = setup.sampler_config.slots * len(setup.decoding_mesh.devices)
-    return EvaluatedModel(sample, settings, PROBLEMS_PER_SLOT * slots)
+    return EvaluatedModel(sample, settings, PROBLEMS_PER_SLOT * setup.slots)
 
 
 def _params(options: BenchmarkOptions, max_tokens: int) -> SamplingParams:

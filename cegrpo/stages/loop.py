@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 import jax
@@ -79,6 +79,12 @@ class Batches:
         return self.settings.learning_rate * decay
 
 
+class _Unsaved(NamedTuple):
+    step: int
+    state: TrainState
+    unvalidated: Metrics | None = None  # The step's metrics, until its validation ends.
+
+
 class Loop:
     """Iterate over it for the steps that remain, and end each with `record`. If it is stopped, it saves the last.
 
@@ -102,7 +108,7 @@ class Loop:
         self.batches, self.budget, self.basis = batches, budget, basis
         self._workdir, self._stage, self._validate = workdir, stage, validate
         self._seconds: Metrics = {}
-        self._unsaved: tuple[int, TrainState, Metrics | None] | None = None
+        self._unsaved: _Unsaved | None = None
 
     def __enter__(self) -> "Loop":
         with contextlib.ExitStack() as stack:
@@ -110,6 +116,11 @@ class Loop:
             self._best = stack.enter_context(Checkpoints(self._workdir.checkpoints(self._stage, "best")))
             self._done = done = self._latest.step or 0
             multihost.assert_equal((done, self._best.step), "the checkpoints that they see")
+            if done > self.batches.steps:
+                raise UserError(
+                    f"{self._stage} is at step {done}, but its rows now give only {self.batches.steps}: "
+                    f"set {self._stage}.steps above {done}"
+                )
             # The metrics of a step that was saved before its validation could end.
             self._pending_validation = self._latest.notes().get("unvalidated") if done else None
             self._logging = stack.enter_context(contextlib.ExitStack())
@@ -131,7 +142,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             stack.push(lambda *_: self._stack.__exit__(kind, error, traceback))
             # Hosts save together, so only if all are here. A lone host also keeps the step whose validation failed.
-            failed_alone = multihost.count() == 1 and self._unsaved and self._unsaved[2]
+            failed_alone = multihost.count() == 1 and self._unsaved and self._unsaved.unvalidated
             if self._unsaved and (isinstance(error, multihost.Stopped) or failed_alone):
                 self._logging.close()
                 self._save()
@@ -181,12 +192,13 @@ class Loop:
             raise
         sound = not self._health.non_finite  # Suspect weights never replace a good checkpoint.
         if sound and (last or (self._validate and step % settings.validate_every == 0)):
-            self._unsaved = (step, state, metrics | self._seconds)
+            self._unsaved = _Unsaved(step, state, metrics | self._seconds)
             metrics |= self._keep_if_best(step, state.policy)
         save = sound and (last or step % settings.save_every == 0)
         self._log(step, metrics | self._seconds, flush=save)
         self._track(step, metrics | self._seconds)
-        self._seconds, self._unsaved = {}, (step, state, None) if sound else None
+        self._seconds = {}
+        self._unsaved = _Unsaved(step, state) if sound else None
         self._bar.set_postfix({name: metrics[name] for name in ("loss", "reward") if name in metrics}, refresh=False)
         self._bar.update(step > self._done)
         if save:
@@ -209,7 +221,7 @@ class Loop:
 
     def _save(self) -> None:
         unsaved, self._unsaved = self._unsaved, None
-        if unsaved and unsaved[0] > self._done:
+        if unsaved and unsaved.step > self._done:
             step, state, unvalidated = unsaved
             self._workdir.lock.check()
             self._best.wait()

@@ -96,6 +96,7 @@ def load_weights(setup: Setup, workdir: Workdir, stage: str | None = None) -> We
 
 def create(setup: Setup, workdir: Workdir) -> None:
     """Makes the folder this config's. Call it once the input has been found good, so that bad input leaves no trace."""
+    inputs.require_same_base(setup, workdir)  # Or the run's copy of its first weights would be replaced.
     require_shared(workdir)
     workdir.create(setup.config.to_dict())
     setup.source.keep()

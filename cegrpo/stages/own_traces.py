@@ -69,7 +69,7 @@ class _Sampling:
 
     @property
     def chunk_size(self) -> int:
-        return PROBLEMS_PER_SLOT * self.setup.sampler_config.slots * len(self.setup.decoding_mesh.devices)
+        return PROBLEMS_PER_SLOT * self.setup.slots
 
     def __call__(self, problems: dict[int, Problem], attempt: int) -> dict[int, Sample | Skipped]:
         """A response's draws follow from its problem's number and the attempt, and not from its chunk or host."""

@@ -17,7 +17,7 @@ RESPONSES_PER_SLOT = 4  # In a part. With fewer, slots would stand empty for muc
 
 def size(setup: Setup) -> int:
     """The responses in a part."""
-    return RESPONSES_PER_SLOT * setup.sampler_config.slots * len(setup.decoding_mesh.devices)
+    return RESPONSES_PER_SLOT * setup.slots
 
 
 def collect(

@@ -52,15 +52,21 @@ def run(setup: Setup, workdir: Workdir, env: Environment, until: str = "rl") -> 
 def run_stage(setup: Setup, workdir: Workdir, env: Environment, stage: str) -> None:
     """Just `sft`, `harvest` or `rl`."""
     config = setup.config
-    if progress.has_pool(workdir) if stage == "harvest" else not progress.pending(config, workdir, stage):
-        prepare(setup, workdir, env, [], training=True)  # A stage that is done on other inputs is not done.
-    if stage == "sft" and progress.pending(config, workdir, "sft"):
+
+    def is_done() -> bool:
+        return progress.has_pool(workdir) if stage == "harvest" else not progress.pending(config, workdir, stage)
+
+    if is_done():
+        prepare(setup, workdir, env, [], training=True)  # Refuses changed inputs. Accepted RL rows discard the pool.
+        if is_done():
+            return
+    if stage == "sft":
         sft.run(setup, workdir, env, prepare(setup, workdir, env, ["sft", "validation"], training=True))
-    if stage == "harvest" and not progress.has_pool(workdir):
+    elif stage == "harvest":
         progress.stage_before_rl(config, workdir)
         check_choices(setup, workdir)
         harvest.run(setup, workdir, env, prepare(setup, workdir, env, ["rl"], training=True))
-    if stage == "rl" and progress.pending(config, workdir, "rl"):
+    else:
         rl.require_earlier_stages(config, workdir)
         check_choices(setup, workdir)
         data = prepare(setup, workdir, env, ["rl", "validation"], training=True)

@@ -37,33 +37,49 @@ def prepare(
         others = [f"data.{name}" for name in splits.SPLITS if name not in names]
         now |= multihost.broadcast(lambda: record.rests_on(config, others), "comparing the inputs", patient=True)
         record.refuse_changes(config, now)
-    changed = record.changed(now)
 
-    data, trials = {}, {}
-    for name in names:
-        digest = now[f"data.{name}"]
-        same_rows = row_counts.stored_digest(workdir, name) in (None, digest) and f"data.{name}" not in changed
-        goes_on = same_rows and record.binds(f"data.{name}")
-        before = row_counts.left_out_before(workdir, name) if name == "sft" and goes_on else None
-        ids = row_counts.numbered_ids(workdir, name, digest)
-        data[name] = split = splits.load(config.data, name, env.scorer, before, ids)
-        multihost.assert_equal(len(split.problems), f"the number of usable problems in data.{name}")
-        trials[name] = row_counts.Trial() if goes_on else _try_rows(setup, env, name, split)
-        row_counts.report(name, split, trials[name], 1 if goes_on else config.data.max_skipped_share)
+    loaded = {name: _load(setup, workdir, env, record, now, name) for name in names}
+    data = {name: split for name, (split, _) in loaded.items()}
     if "rl" in names and training and "rl" not in begun and not record.from_release:
         prefix_pool.require_enough(config, len(data["rl"].problems))
 
     opening.create(setup, workdir)
-    if training and "data.rl" in changed:
+    # Training has been told to go on with what changed. Anything else leaves the record of that as it was.
+    changed = record.changed(now)
+    kept = {key: digest for key, digest in now.items() if training or key not in changed}
+    _store(workdir, loaded, kept, accepted=record.changed(kept))
+    record.write(config, workdir, kept)
+    return data
+
+
+def _load(
+    setup: Setup, workdir: Workdir, env: Environment, record: inputs.Record, now: inputs.Digests, name: str
+) -> tuple[Split, row_counts.Trial]:
+    """Rows that a stage has begun on keep their verdicts, and are not tried again."""
+    config, key = setup.config, f"data.{name}"
+    same_rows = row_counts.stored_digest(workdir, name) in (None, now[key]) and key not in record.changed(now)
+    goes_on = same_rows and record.binds(key)
+    before = row_counts.left_out_before(workdir, name) if name == "sft" and goes_on else None
+    split = splits.load(config.data, name, env.scorer, before, row_counts.numbered_ids(workdir, name, now[key]))
+    multihost.assert_equal(len(split.problems), f"the number of usable problems in {key}")
+    trial = row_counts.Trial() if goes_on else _try_rows(setup, env, name, split)
+    row_counts.report(name, split, trial, 1 if goes_on else config.data.max_skipped_share)
+    return split, trial
+
+
+def _store(
+    workdir: Workdir, loaded: dict[str, tuple[Split, row_counts.Trial]], now: inputs.Digests, accepted: Sequence[str]
+) -> None:
+    if "data.rl" in accepted:
         prefix_pool.discard(workdir)
     for name in splits.SPLITS:
-        if training and f"data.{name}" in changed:
+        key = f"data.{name}"
+        if key in accepted:
             row_counts.disown(workdir, name)
-        if name in data and (training or f"data.{name}" not in changed):
-            row_counts.store(workdir, name, data[name], now[f"data.{name}"], trials[name])
+        if name in loaded and key in now:
+            split, trial = loaded[name]
+            row_counts.store(workdir, name, split, now[key], trial)
     row_counts.count_repeats(workdir)
-    record.write(config, workdir, now if training else {key: now[key] for key in now if key not in changed})
-    return data
 
 
 def _try_rows(setup: Setup, env: Environment, name: str, split: Split) -> row_counts.Trial:

@@ -149,6 +149,11 @@ class Setup:
     def decoding_mesh(self) -> Mesh:
         return decoding_mesh(self.policy, self.config.sampler.tensor)
 
+    @property
+    def slots(self) -> int:
+        """The branches that all replicas decode at once."""
+        return self.sampler_config.slots * len(self.decoding_mesh.devices)
+
     @functools.cached_property
     def sampler_config(self) -> SamplerConfig:
         """Slots and pages that the config leaves unset follow from an RL step's batch and the devices' memory."""

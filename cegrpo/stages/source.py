@@ -113,6 +113,8 @@ class Source:
             multihost.broadcast(lambda: self._copy_into(workdir), "copying model.source", patient=True)
 
     def _copy_into(self, workdir: Workdir) -> None:
+        if not workdir.writes:
+            return
         folders.remove(workdir.path / COPIES)
         for index, checkpoint in enumerate(self.checkpoints):
             step = str(checkpoint.step)

@@ -52,7 +52,8 @@ def cost(setup: Setup, chip: Chip) -> dict[str, Any]:
     config = setup.config
     typical = Typical(min(TYPICAL.prompt, config.prompt.max_tokens), min(TYPICAL.response, config.response.max_tokens))
     price, rate = Prices(setup, chip), timing.draft_rate(config.sampler.draft_tokens)
-    rl = timing.rl_step(setup, price, typical_steps(config, typical), rate)["phase_seconds"]
+    rl_step = timing.rl_step(setup, price, typical_steps(config, typical), rate)
+    rl = rl_step["phase_seconds"]
     sft = timing.rl_step(setup, price, typical_steps(config, typical, "sft"), rate)["phase_seconds"]
     response = (rl["ViT"] + rl["prefill"] + rl["decode"]) / (config.rl.batch_size * config.rl.group_size)
 
@@ -73,6 +74,7 @@ def cost(setup: Setup, chip: Chip) -> dict[str, Any]:
         "chips": setup.mesh.size,
         "typical": {"prompt": typical.prompt, "response": typical.response},
         "parts": parts,
+        "left_out": ["preparing the data", "data.test", "your own benchmarks", *rl_step["left_out"]],
         "hours": hours,
         "chip_hours": hours * setup.mesh.size,
         "bytes": max(program.estimated_bytes for program in largest(programs(setup))),
@@ -96,7 +98,7 @@ def describe_cost(result: Mapping[str, Any], devices: str) -> Iterator[str]:
     for part in result["parts"]:
         yield f"{part['hours']:>9.2f} h  {part['name']}: {part['count']:,} {part['unit']}"
     yield f"{result['hours']:>9.2f} h  in all, or {result['chip_hours']:,.0f} chip-hours"
-    yield "That leaves out preparing the data, compilation, validation, data.test, checkpoints and your own benchmarks."
+    yield f"That leaves out: {', '.join(result['left_out'])}."
     verdict = "fits" if result["bytes"] <= result["capacity_bytes"] else "DOES NOT FIT"
     memory = f"{result['bytes'] / GIB:.1f} of {result['capacity_bytes'] / GIB:.1f} GiB a chip"
     yield f"By the estimate it {verdict}, with {memory}. `cegrpo fit` checks that, and says what to change."

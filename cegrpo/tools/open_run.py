@@ -9,11 +9,13 @@ from cegrpo.evaluation.benchmarks import BenchmarkOptions
 from cegrpo.evaluation.store import EvaluationStore
 from cegrpo.rollout.rollout import Environment
 from cegrpo.runtime import multihost
+from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.stages import benchmarks, opening, own_traces, pipeline, progress
 from cegrpo.stages.preparation import prepare
 from cegrpo.stages.setup import Setup
 from cegrpo.stages.splits import Split
+from cegrpo.synthesis import folder
 from cegrpo.tools import open_data, open_plan
 
 Grade = Callable[[EvaluationStore], object]  # Grades an evaluation's responses, and writes its report.
@@ -26,6 +28,8 @@ def run(setup: Setup, workdir: Workdir, grade: Grade) -> None:
     opening.require_shared(workdir)
     pipeline.check_choices(setup, workdir)
     made = multihost.broadcast(lambda: open_data.made(config), "looking for prepared data")
+    if "sft" in made and "sft" not in progress.begun(workdir):  # From then on, the run holds to its model itself.
+        _require_own_traces(setup, workdir)
     if not made:
         log.info("%s", multihost.broadcast(lambda: open_plan.for_these_devices(setup), "planning", patient=True))
     multihost.broadcast(lambda: open_data.prepare_problems(config), "preparing the data", patient=True)
@@ -46,6 +50,14 @@ def run(setup: Setup, workdir: Workdir, grade: Grade) -> None:
         stages = ["base", "sft"] if config.rl.steps == 0 else ["base", "sft", "rl"]
         for stage in stages if config.open.benchmarks else ():
             _benchmark(setup, workdir, env, stage, grade)
+
+
+def _require_own_traces(setup: Setup, workdir: Workdir) -> None:
+    writer = progress.read_json(workdir, f"traces/{folder.REPORT}").get("settings", {}).get("weights")
+    if writer not in (None, setup.source.digest()):
+        raise UserError(
+            f"Another model wrote the traces in {workdir.path}: delete traces/ and data/sft/, or use a new --workdir"
+        )
 
 
 def _benchmark(setup: Setup, workdir: Workdir, env: Environment, stage: str, grade: Grade) -> None:

@@ -93,7 +93,7 @@ def _kernels(setup: Setup) -> Iterator[Check]:
 def _sampler_and_trainer(setup: Setup) -> Iterator[Check]:
     """Samples groups on generated diagrams, and takes a step of size 0 on them: twice, as the first time compiles."""
     rl, params, trainer = setup.config.rl, rl_params(setup.config), setup.trainer(setup.processor.tokenizer.allowed)
-    slots_on_host = setup.sampler_config.slots * len(setup.decoding_mesh.devices) // setup.hosts
+    slots_on_host = setup.slots // setup.hosts
     trunks = setup.encoder().encode(problems("test", max(slots_on_host // rl.group_size, 1)))
     requests = [Request(t, rl.group_size, (i,), NEW_TOKENS) for i, t in enumerate(trunks) if isinstance(t, Trunk)]
     if not requests:

@@ -79,6 +79,13 @@ def test_a_resumed_stage_logs_each_step_once_and_keeps_the_best_weights(tmp_path
     assert best(folder) == 4
 
 
+def test_a_stage_whose_rows_have_shrunk_does_not_end_without_a_step(tmp_path):
+    folder = Workdir(tmp_path)
+    count_up(folder, plan(epochs=3, save_every=1), None, crash_after=4)
+    with pytest.raises(UserError, match="is at step 4, but its rows now give only 3"):
+        count_up(folder, plan(epochs=1), None)
+
+
 def test_a_failed_validation_loses_no_step(tmp_path):
     folder, schedule = Workdir(tmp_path), plan(steps=4, validate_every=2)
     with pytest.raises(KeyError):

@@ -1,5 +1,6 @@
 """Another run's folder as `model.source`."""
 
+import dataclasses
 import itertools
 import json
 import shutil
@@ -14,7 +15,7 @@ import plain
 from cegrpo.runtime import files, folders
 from cegrpo.runtime.errors import UserError
 from cegrpo.runtime.workdir import Workdir
-from cegrpo.stages import lora_tokens, progress
+from cegrpo.stages import inputs, lora_tokens, opening, progress
 from cegrpo.stages.export import export
 from cegrpo.stages.opening import Weights
 from cegrpo.stages.setup import Setup
@@ -99,6 +100,25 @@ def test_a_run_keeps_its_start_when_the_other_trains_on(tiny_folder, tmp_path):
     assert digests[0] == digests[1] and len(set(digests)) == 3
     with pytest.raises(UserError, match="holds no more"):
         not_kept.read_policy(before.policy)
+
+
+def test_a_runs_copy_of_its_start_outlives_a_look_at_another_model(tiny_folder, tmp_path):
+    for name, step in (("first", 1), ("other", 2)):
+        train(*setup_of(tiny_folder, tmp_path / name), step=step)
+    second, folder = setup_of(tmp_path / "first", tmp_path / "second")
+    inputs.Record.read(folder).write(second.config, folder, {inputs.MODEL: second.source.digest()})
+    train(second, folder)
+    kept = folder.read_json("source.json")
+
+    other = str(tmp_path / "other")
+    open_source(other, Workdir(folder.path, writes=False)).keep()
+    with pytest.raises(UserError, match=r"model\.source .* has changed"):
+        opening.create(dataclasses.replace(second, source=open_source(other, folder)), folder)
+    assert folder.read_json("source.json") == kept
+    assert files.names(folder.path / "checkpoints/source/0") == ["1"]
+
+    open_source(other, Workdir(tmp_path / "only read", writes=False)).keep()
+    assert not (tmp_path / "only read").exists()
 
 
 def test_a_run_whose_own_base_has_changed_is_refused(tiny_folder, tmp_path):

@@ -20,10 +20,10 @@ from cegrpo.config.loading import updated
 from cegrpo.data.prepared import Prepared
 from cegrpo.playground.problems import problems
 from cegrpo.runtime import files
-from cegrpo.runtime.errors import ConfigError, DataError
+from cegrpo.runtime.errors import ConfigError, DataError, UserError
 from cegrpo.runtime.workdir import Workdir
 from cegrpo.stages.setup import Setup
-from cegrpo.tools import open_data, open_plan
+from cegrpo.tools import open_data, open_plan, open_run
 from cegrpo.training.chips import CHIPS
 from commands import untimed
 from fake_gcs import BUCKET
@@ -110,6 +110,16 @@ def test_a_run_on_a_tpu_is_priced_for_its_own_chips(monkeypatch):
     monkeypatch.setattr(open_plan, "chip_of", lambda kind: CHIPS["v6e"])
     plan = open_plan.for_these_devices(setup)
     assert "on 4 x cpu" in plan and " h  SFT: 70 steps" in plan and " h  harvest: 32 responses" in plan
+    forking = Setup.here(updated(setup.config, {"rl.method": "tree"}))
+    assert "its forks" in open_plan.for_these_devices(forking) and "its forks" not in plan
+
+
+def test_a_model_does_not_train_on_the_traces_that_another_left(tmp_path, monkeypatch):
+    workdir = Workdir(tmp_path)
+    workdir.write_json("traces/report.json", {"settings": {"weights": "of another model"}})
+    monkeypatch.setattr(open_data, "made", lambda config: set(open_data.RESTS_ON))
+    with pytest.raises(UserError, match="Another model wrote the traces"):
+        open_run.run(Setup.here(cegrpo.load_config("smoke")), workdir, grade=print)
 
 
 def parquet(rows):

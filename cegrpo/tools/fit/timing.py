@@ -106,10 +106,10 @@ def _update(rl: ConfigDict, price: prices.Prices, micro_batches: Sequence[counts
 
 def _left_out(setup: Setup) -> list[str]:
     """What a run spends time on, and the model does not count."""
-    rl, left_out = (
-        setup.config.rl,
-        ["compilation", "validation", "checkpoints", "writing the cache", "the hosts' own work"],
-    )
+    rl = setup.config.rl
+    left_out = ["compilation", "validation", "checkpoints", "writing the cache", "the hosts' own work"]
+    if rl.prefixes == "refresh":
+        left_out.append("the harvests that refresh the prefixes")
     if method_of(setup.config).forks_its_own:
         left_out.append("this method's further rounds of sampling for its forks")
     if rl.resample_rounds:
