@@ -29,7 +29,7 @@ def check_used(config: ConfigDict, method: Method, saved: ConfigDict | None = No
     values, usual = flatten(config), flatten(defaults())
     before = flatten(saved) if saved is not None and saved.rl.method == config.rl.method else usual
     faults = {
-        key: f"{key}={values[key]} would do nothing, as {reason}"
+        key: f"{key}={values[key]} would do nothing, as {reason}: set it to {usual[key]}"
         for key, reason in _ignored(config, method)
         if values[key] not in (usual[key], before[key])
     }
@@ -130,6 +130,8 @@ def _conflicts(config: ConfigDict) -> Iterator[str]:
 def _ignored(config: ConfigDict, method: Method) -> Iterator[tuple[str, str]]:
     """Keys, each with why nothing reads it. Not `harvest.problems`, which presets set for any method."""
     rl, this_method = config.rl, f"rl.method={config.rl.method}"
+    if method.online_share and rl.prefixes == "online":
+        this_method = "rl.prefixes=online"
     for key in method.ignores:
         yield key, f"{this_method} does not read it"
     if method.normalizer and method.normalizer != rl.normalizer:

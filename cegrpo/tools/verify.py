@@ -39,7 +39,7 @@ class Answer:
 def verify(model: str, problem: Problem, tokens: int, tolerance: float) -> dict[str, Any]:
     """Both sides run in float32, one after the other, so that only one holds its weights at a time."""
     if not importlib.util.find_spec("torch"):
-        raise UserError('transformers needs PyTorch to run a model: install the extra, with `pip install ".[verify]"`')
+        raise UserError('transformers needs PyTorch to run a model: run `pip install torch "transformers>=5.27"`')
     startup.refuse_cpu_fallback()
     if open_source(model).checkpoints:
         raise UserError(f"{model} is a run, which transformers cannot load: verify its export")

@@ -25,3 +25,8 @@ def config_with(tmp_path, key, code):
 def test_a_wrong_return_is_found_before_anything_is_trained(key, code, message, tmp_path):
     with pytest.raises(cegrpo.UserError, match=message):
         own_code.try_out(config_with(tmp_path, key, code), GEOMETRY)
+
+
+def test_a_presets_reward_does_not_replace_a_tasks_own_unseen():
+    with pytest.raises(cegrpo.UserError, match="would discard the task's own reward"):
+        own_code.try_out(cegrpo.load_config("grpo"), cegrpo.Task(reward=lambda response, problem: 5.0))

@@ -35,7 +35,7 @@ def _memory(result: dict[str, Any]) -> Iterator[str]:
     if not any(need.lowered for need in needs):
         yield "Nothing was compiled or lowered, as the arrays alone are too large."
     elif not result["has_compiler"]:
-        yield 'Nothing was compiled: these were only lowered for the TPU. For its compiler, run `pip install ".[tpu]"`.'
+        yield "Nothing was compiled: these were only lowered for the TPU. Its compiler is in cegrpo's `tpu` extra."
 
 
 def _time(result: dict[str, Any]) -> Iterator[str]:
