@@ -23,6 +23,7 @@ LABELS = {
     "online": "CE-GRPO, online, by batch",
     "tree": "Tree",
     "tree_halved": "Tree, prefix halved",
+    "grpo_half_batch": "GRPO, half the batch",
 }
 
 

@@ -103,7 +103,7 @@ def test_verify_names_the_extra_that_it_needs(smol, capsys, monkeypatch):
         importlib.util, "find_spec", lambda name, *rest: None if name == "torch" else find_spec(name, *rest)
     )
     assert main(["verify", f"--model={smol}", "--image=any.png"]) == 1
-    assert ".[verify]" in capsys.readouterr().err
+    assert "pip install torch" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -152,7 +152,7 @@ def test_a_tensor_axis_that_spans_hosts_is_refused_as_in_a_run():
 def test_without_the_compiler_it_says_so_and_labels_its_times(fit, tiny):
     status, said = fit(*tiny)
     assert status == 0
-    assert "Nothing was compiled" in said and 'pip install ".[tpu]"' in said
+    assert "Nothing was compiled" in said and "`tpu` extra" in said
     assert "Modelled, not measured" in said and "assumed 1.7 token" in said and "RL's 2 steps take" in said
 
 
