@@ -73,7 +73,7 @@ TASKS = DEPTHS | {
     CONFIRMATION: Setting(
         "quickstart",
         steps=8,
-        batch_sizes=_sizes(12, 15, frozen=38, online=40),
+        batch_sizes=_sizes(12, 16, frozen=38, online=44),
         problems=152,
         first_rates=(1.25e-4, 2e-4, 3e-4),
         tuning_seeds=range(1, 3),
