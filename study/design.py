@@ -19,7 +19,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "grpo_half_batch": _NO_FORKS,  # No rival, but a yardstick: what a factor of two in tokens is worth.
 }
 BASELINE = "grpo"
-RATES = (5e-5, 8e-5, 1.25e-4, 2e-4, 3e-4, 5e-4, 8e-4, 1.25e-3, 2e-3, 3e-3, 5e-3, 8e-3)
+RATES = (1.25e-5, 2e-5, 3e-5, 5e-5, 8e-5, 1.25e-4, 2e-4, 3e-4, 5e-4, 8e-4, 1.25e-3, 2e-3, 3e-3, 5e-3, 8e-3)
 HARVESTED = 2000 / 11450  # The paper's harvested problems for each problem of RL.
 
 

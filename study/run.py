@@ -49,7 +49,9 @@ def tuned(first_rates: Sequence[float], accuracy_at: Callable[[float], float]) -
     while True:
         best = max(accuracies, key=accuracies.__getitem__)
         place = design.RATES.index(best)
-        untried = [rate for rate in design.RATES[max(place - 1, 0) : place + 2] if rate not in accuracies]
+        if place in (0, len(design.RATES) - 1):
+            raise ValueError(f"The best rate, {best}, is at an end of design.RATES: lengthen that")
+        untried = [rate for rate in design.RATES[place - 1 : place + 2] if rate not in accuracies]
         if not untried:
             return best
         accuracies[untried[0]] = accuracy_at(untried[0])
