@@ -124,3 +124,9 @@ def test_the_quickstart_learns_from_its_rewards_and_from_its_images(cli, tmp_pat
     assert summary["sft"]["valid"] >= 0.95
     assert summary["rl"]["accuracy"] >= summary["sft"]["accuracy"] + 0.15
     assert summary["rl_blank"]["accuracy"] < summary["rl"]["accuracy"] / 2
+
+
+@pytest.mark.by_hand
+def test_tree_credit_learns_in_the_quickstarts_setting(cli, tmp_path):
+    summary = cli("run", "--config=quickstart", "--config.rl.method=tree", f"--workdir={tmp_path}")
+    assert summary["rl"]["accuracy"] >= summary["sft"]["accuracy"] + 0.15
