@@ -11,12 +11,10 @@ _NO_FORKS = {"rl.prefix_share": 0.0, "rl.group_size": 8}
 ARMS: dict[str, dict[str, Any]] = {
     "grpo": _NO_FORKS,
     "grpo_halved": _NO_FORKS | {"rl.prefix_weight": 0.5},
-    "rloo": {"rl.prefix_share": 0.0, "rl.advantage": "rloo", "rl.normalizer": "tree"},
     "frozen": {},
     "online": {"rl.prefixes": "online", "rl.normalizer": "batch"},
     "tree": {"rl.method": "tree"},
     "tree_halved": {"rl.method": "tree", "rl.prefix_weight": 0.5},
-    "grpo_half_batch": _NO_FORKS,  # No rival, but a yardstick: what a factor of two in tokens is worth.
 }
 BASELINE = "grpo"
 RATES = (1.25e-5, 2e-5, 3e-5, 5e-5, 8e-5, 1.25e-4, 2e-4, 3e-4, 5e-4, 8e-4, 1.25e-3, 2e-3, 3e-3, 5e-3, 8e-3)
@@ -46,15 +44,7 @@ class Setting:
 
 
 def _sizes(grpo: int, tree: int, **others: int) -> dict[str, int]:
-    return {
-        "grpo": grpo,
-        "grpo_halved": grpo,
-        "grpo_half_batch": grpo // 2,
-        "rloo": 2 * grpo,
-        **others,
-        "tree": tree,
-        "tree_halved": tree,
-    }
+    return {"grpo": grpo, "grpo_halved": grpo, **others, "tree": tree, "tree_halved": tree}
 
 
 _CHAINS: dict[str, Any] = {

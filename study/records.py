@@ -28,6 +28,11 @@ class Run:
     tokens: tuple[int, ...]
     curve: tuple[float, ...]
 
+    @property
+    def collapsed(self) -> bool:
+        """Whether it ended below half of the accuracy that SFT leaves, which is about 40%."""
+        return self.accuracy < 20
+
 
 _FIELDS = [field.name for field in dataclasses.fields(Run)]
 

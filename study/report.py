@@ -1,6 +1,7 @@
 """Prints the study's tables, and draws its plot: `python -m study.report --plot=docs/study.png`."""
 
 import argparse
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -18,23 +19,23 @@ TITLES = {"chains:2": "Chains of 2", "chains:8": "Chains of 8", "geometry": "Geo
 LABELS = {
     "grpo": "GRPO",
     "grpo_halved": "GRPO, preamble halved",
-    "rloo": "RLOO, G = 4",
     "frozen": "CE-GRPO, frozen",
     "online": "CE-GRPO, online, by batch",
     "tree": "Tree",
     "tree_halved": "Tree, prefix halved",
-    "grpo_half_batch": "GRPO, half the batch",
 }
 
 
-def cells_of(runs: Sequence[Run]) -> Cells:
+def cells_of(runs: Sequence[Run], *, as_tuned: bool = False) -> Cells:
+    """Each cell at its last rate, or with `as_tuned` at the first, where some of its runs may have collapsed."""
     cells: Cells = {}
-    for task in design.TASKS:
-        for arm in design.ARMS:
-            if own := [run for run in runs if (run.task, run.arm, run.split) == (task, arm, "test")]:
-                if len({run.rate for run in own}) > 1:
-                    raise ValueError(f"{arm} has been run on {task} at several rates, and only the tuned one counts")
-                cells.setdefault(task, {})[arm] = sorted(own, key=lambda run: run.seed)
+    for task, arm in itertools.product(design.TASKS, design.ARMS):
+        if own := [run for run in runs if (run.task, run.arm, run.split) == (task, arm, "test")]:
+            rates = sorted({run.rate for run in own}, reverse=True)
+            if not {*rates[:-1]} <= {run.rate for run in own if run.collapsed}:
+                raise ValueError(f"{arm} has been run on {task} at a lower rate than one at which no run collapsed")
+            counted = [run for run in own if run.rate == rates[0 if as_tuned else -1]]
+            cells.setdefault(task, {})[arm] = sorted(counted, key=lambda run: run.seed)
     return cells
 
 
@@ -43,9 +44,10 @@ def table(arms: dict[str, list[Run]]) -> str:
     budget = statistics.fmean(run.tokens[-1] for run in baseline)
     lines = ["| Arm | Rate | Tokens | Accuracy | Less GRPO | Tokens to GRPO's accuracy |", "|---|---|---|---|---|---|"]
     for arm, runs in arms.items():
+        collapsed = sum(run.collapsed for run in runs)
         cells = [
             LABELS[arm],
-            f"{runs[0].rate:g}",
+            f"{runs[0].rate:g}" + (f", where {collapsed} collapsed" if collapsed else ""),
             f"{statistics.fmean(run.tokens[-1] for run in runs) / budget:.2f}",
             _text(estimates.mean([run.accuracy for run in runs]), ".1f"),
             "" if runs is baseline else _text(estimates.mean(estimates.gains(runs, baseline)), "+.1f"),
@@ -103,8 +105,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, nargs="?", default=records.FILE, help="by default the study's own runs")
     parser.add_argument("--plot", type=Path, help="a .png or .pdf file to write")
+    parser.add_argument("--as_tuned", action="store_true", help="keep each tuned rate, even where runs collapsed")
     args = parser.parse_args()
-    cells = cells_of(records.read(args.file))
+    cells = cells_of(records.read(args.file), as_tuned=args.as_tuned)
     if not cells or any(len(arms.get(design.BASELINE, ())) < 2 for arms in cells.values()):
         parser.error(f"each task needs two or more runs of {design.BASELINE}, which the other arms are set against")
     print(tables(cells))

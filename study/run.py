@@ -19,7 +19,7 @@ from study.records import Run
 
 
 def run_cell(folder: Path, name: str, arm: str, rate: float | None = None, seeds: Sequence[int] = ()) -> list[Run]:
-    """Tunes the arm's rate, unless that is given, and then runs the seeds that count."""
+    """Runs the seeds that count at the given rate, or else at the best one at which none collapses."""
     task, file = design.TASKS[name], folder / "runs.csv"
     sft = cegrpo.Experiment(task.preset, folder / f"sft-{name.replace(':', '')}")
     sft.sft()
@@ -36,11 +36,29 @@ def run_cell(folder: Path, name: str, arm: str, rate: float | None = None, seeds
         shutil.rmtree(workdir)
         return made
 
-    def validation_accuracy(rate: float) -> float:
-        return statistics.fmean(run("validation", rate, seed).accuracy for seed in task.tuning_seeds)
+    def runs_at(rate: float) -> list[Run]:
+        return [run("test", rate, seed) for seed in seeds or task.seeds]
 
-    rate = rate or tuned(task.first_rates, validation_accuracy)
-    return [run("test", rate, seed) for seed in seeds or task.seeds]
+    unstable = set()
+
+    def validation_accuracy(rate: float) -> float:
+        runs = [run("validation", rate, seed) for seed in task.tuning_seeds]
+        unstable.update(one.rate for one in runs if one.collapsed)
+        return statistics.fmean(one.accuracy for one in runs)
+
+    if rate:
+        return runs_at(rate)
+    best = tuned(task.first_rates, validation_accuracy)
+    return first_stable([best, *(r for r in reversed(design.RATES) if r < best and r not in unstable)], runs_at)
+
+
+def first_stable(rates: Sequence[float], runs_at: Callable[[float], list[Run]]) -> list[Run]:
+    """A few seeds of tuning can miss that a rate is too high, and one collapse would outweigh all other differences."""
+    for rate in rates:
+        runs = runs_at(rate)
+        if not any(run.collapsed for run in runs):
+            return runs
+    raise ValueError(f"Some run collapses at each of the rates {rates}")
 
 
 def tuned(first_rates: Sequence[float], accuracy_at: Callable[[float], float]) -> float:
