@@ -15,6 +15,7 @@ from study.estimates import Estimate
 from study.records import Run
 
 Cells = dict[str, dict[str, list[Run]]]  # The runs that count, by task and arm, in the order of their seeds.
+Panels = dict[str, dict[str, list[Run]]]  # The same, by title and arm.
 TITLES = {"chains:2": "Chains of 2", "chains:8": "Chains of 8", "geometry": "Geometry"}
 LABELS = {
     "grpo": "GRPO",
@@ -37,6 +38,20 @@ def cells_of(runs: Sequence[Run], *, as_tuned: bool = False) -> Cells:
             counted = [run for run in own if run.rate == rates[0 if as_tuned else -1]]
             cells.setdefault(task, {})[arm] = sorted(counted, key=lambda run: run.seed)
     return cells
+
+
+def panels_of(cells: Cells, runs: Sequence[Run]) -> Panels:
+    """Each task, and then again at one rate if a collapse took the baseline below a rate that all arms were run at."""
+    panels: Panels = {}
+    for task, arms in cells.items():
+        panels[TITLES[task]] = arms
+        counted = [run for run in runs if (run.task, run.split) == (task, "test")]
+        shared = set.intersection(*({run.rate for run in counted if run.arm == arm} for arm in arms))
+        if higher := [rate for rate in shared if rate > arms[design.BASELINE][0].rate]:
+            at_rate = [run for run in counted if run.rate == min(higher)]
+            lost = {run.seed for run in at_rate if run.collapsed}
+            panels[f"{TITLES[task]}, at one rate"] = cells_of([run for run in at_rate if run.seed not in lost])[task]
+    return panels
 
 
 def table(arms: dict[str, list[Run]]) -> str:
@@ -67,15 +82,15 @@ def over_depths(cells: Cells) -> str:
     return "\n".join(lines)
 
 
-def plot(cells: Cells) -> Figure:
-    """For each task, the mean curves above and the gains below."""
-    figure = Figure(figsize=(3.2 * len(cells) + 1.6, 5.2), layout="constrained")
-    grid = figure.subplots(2, len(cells), sharey="row", squeeze=False, height_ratios=(3, 2))
+def plot(panels: Panels) -> Figure:
+    """For each panel, the mean curves above and the gains below."""
+    figure = Figure(figsize=(2.6 * len(panels) + 2, 5.2), layout="constrained")
+    grid = figure.subplots(2, len(panels), sharey="row", squeeze=False, height_ratios=(3, 2))
     grid[1, 0].set_yticks(range(len(LABELS)), LABELS.values())
     grid[1, 0].set_ylim(len(LABELS) - 0.5, -0.5)
     grid[0, 0].set_ylabel("Sampled accuracy, %")
-    for (task, arms), above, below in zip(cells.items(), *grid, strict=True):
-        above.set(title=TITLES[task], xlabel="Generated tokens, thousands")
+    for (title, arms), above, below in zip(panels.items(), *grid, strict=True):
+        above.set(title=title, xlabel="Generated tokens, thousands")
         below.set_xlabel("Final accuracy less GRPO's")
         below.axvline(0, color="0.7", linewidth=1)
         for arm, runs in arms.items():
@@ -91,8 +106,8 @@ def plot(cells: Cells) -> Figure:
     return figure
 
 
-def tables(cells: Cells) -> str:
-    parts = [f"**{TITLES[task]}**\n\n{table(arms)}" for task, arms in cells.items()]
+def tables(cells: Cells, panels: Panels) -> str:
+    parts = [f"**{title}**\n\n{table(arms)}" for title, arms in panels.items()]
     return "\n\n".join([*parts, over_depths(cells)] if design.DEPTHS.keys() <= cells.keys() else parts)
 
 
@@ -107,12 +122,14 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="a .png or .pdf file to write")
     parser.add_argument("--as_tuned", action="store_true", help="keep each tuned rate, even where runs collapsed")
     args = parser.parse_args()
-    cells = cells_of(records.read(args.file), as_tuned=args.as_tuned)
+    runs = records.read(args.file)
+    cells = cells_of(runs, as_tuned=args.as_tuned)
     if not cells or any(len(arms.get(design.BASELINE, ())) < 2 for arms in cells.values()):
         parser.error(f"each task needs two or more runs of {design.BASELINE}, which the other arms are set against")
-    print(tables(cells))
+    panels = panels_of(cells, runs)
+    print(tables(cells, panels))
     if args.plot:
-        plot(cells).savefig(args.plot, dpi=130)
+        plot(panels).savefig(args.plot, dpi=130)
 
 
 if __name__ == "__main__":

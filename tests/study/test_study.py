@@ -36,8 +36,8 @@ def test_tuning_widens_until_the_best_is_at_no_edge(peak, tried):
     assert (tuned((8e-4, 1.25e-3, 2e-3), accuracy_at), len(rates)) == (peak, tried)
 
 
-def at_rate(rate, accuracies):
-    return [dataclasses.replace(run, rate=rate) for run in runs_of("grpo", [(40, last) for last in accuracies])]
+def at_rate(rate, accuracies, arm="grpo"):
+    return [dataclasses.replace(run, rate=rate) for run in runs_of(arm, [(40, last) for last in accuracies])]
 
 
 def test_a_cell_counts_at_the_first_rate_at_which_no_run_collapses():
@@ -45,9 +45,18 @@ def test_a_cell_counts_at_the_first_rate_at_which_no_run_collapses():
     assert first_stable([2e-3, 8e-4, 5e-4], made.__getitem__) == made[8e-4]
     runs = made[2e-3] + made[8e-4]
     assert report.cells_of(runs) == {"chains:2": {"grpo": made[8e-4]}}
-    assert "| 0.002, where 1 collapsed |" in report.tables(report.cells_of(runs, as_tuned=True))
+    assert "| 0.002, where 1 collapsed |" in report.table(report.cells_of(runs, as_tuned=True)["chains:2"])
     with pytest.raises(ValueError, match="at a lower rate"):
         report.cells_of(runs + at_rate(5e-4, (95, 99)))
+
+
+def test_a_baseline_that_a_collapse_lowered_is_also_met_at_the_other_arms_rate():
+    fast, slow, tree = at_rate(8e-4, (76, 8, 77)), at_rate(5e-4, (70, 71, 72)), at_rate(8e-4, (75, 76, 78), "tree")
+    runs = fast + slow + tree
+    assert report.panels_of(report.cells_of(runs), runs) == {
+        "Chains of 2": {"grpo": slow, "tree": tree},
+        "Chains of 2, at one rate": {"grpo": fast[::2], "tree": tree[::2]},
+    }
 
 
 def test_gains_are_paired_by_seed():
@@ -95,5 +104,6 @@ def test_the_recorded_runs_follow_the_design():
 
 def test_the_page_has_the_tables_of_the_recorded_runs():
     page = (records.FILE.parents[1] / "docs" / "study.md").read_text(encoding="utf-8")
-    for line in report.tables(report.cells_of(records.read(records.FILE))).splitlines():
+    cells = report.cells_of(runs := records.read(records.FILE))
+    for line in report.tables(cells, report.panels_of(cells, runs)).splitlines():
         assert line in page
