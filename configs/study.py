@@ -1,4 +1,7 @@
-"""The playground study: five methods from the quickstart's SFT model, on one budget of generated tokens."""
+"""A short comparison: five methods from the quickstart's SFT model, on one budget of generated tokens.
+
+Its three seeds cannot rank them. docs/study.md has a comparison that can.
+"""
 
 from typing import Any
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+import cegrpo
 from cegrpo.config.checks import check, check_used
 from cegrpo.stages.settings import method_of
 from study import design, estimates, records, report
@@ -107,3 +108,16 @@ def test_the_page_has_the_tables_of_the_recorded_runs():
     cells = report.cells_of(runs := records.read(records.FILE))
     for line in report.tables(cells, report.panels_of(cells, runs)).splitlines():
         assert line in page
+
+
+def test_the_preset_tree_is_the_arm_that_won():
+    cells = report.cells_of(records.read(records.FILE))
+
+    def gain(arm, *tasks):
+        return estimates.mean(np.mean([estimates.gains(cells[t][arm], cells[t][design.BASELINE]) for t in tasks], 0))
+
+    leader = max(design.ARMS, key=lambda arm: gain(arm, *design.DEPTHS).value)
+    assert min(gain(leader, *design.DEPTHS).low, gain(leader, design.CONFIRMATION).low) > 0
+    expected = cegrpo.load_config("paper")
+    expected.update_from_flattened_dict(design.ARMS[leader])
+    assert cegrpo.load_config("tree").to_dict() == expected.to_dict()
