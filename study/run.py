@@ -39,7 +39,7 @@ def run_cell(folder: Path, name: str, arm: str, rate: float | None = None, seeds
     def runs_at(rate: float) -> list[Run]:
         return [run("test", rate, seed) for seed in seeds or task.seeds]
 
-    unstable = set()
+    unstable: set[float] = set()
 
     def validation_accuracy(rate: float) -> float:
         runs = [run("validation", rate, seed) for seed in task.tuning_seeds]
