@@ -46,9 +46,8 @@ class Model:
         monkeypatch.setattr(own_traces, "PROBLEMS_PER_SLOT", 2)
 
     def __call__(self, problems, attempts, skipped=()):
-        one = types.SimpleNamespace(slots=1, devices=[0])
         setup = types.SimpleNamespace(config=self.config, dtype=np.dtype("float32"), instruction="Add.", system=None)
-        setup.sampler_config, setup.decoding_mesh, setup.load_policy = one, one, object
+        setup.slots, setup.load_policy = 1, object
         setup.source = types.SimpleNamespace(digest=lambda: self.weights)
         env = types.SimpleNamespace(scorer=Scorer(None, task=TASK))
         return own_traces.run(setup, env, "source", Split(problems, list(skipped)), files.locate(self.out), attempts)
