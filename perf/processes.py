@@ -101,8 +101,11 @@ def peer_python() -> str:
     if not (folder / "complete").exists():
         print(f"Installing the peers in {folder}", file=sys.stderr)
         create = [sys.executable, "-m", "venv", "--clear", str(folder)]
-        install = [python, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "-r", str(REQUIREMENTS)]
-        for command in (create, install):
+        pip = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+        install = [*pip, "--no-deps", "--requirement", str(REQUIREMENTS)]
+        # PyPI's build for Linux cannot be imported without its CUDA libraries, which other builds do not have.
+        torch_libraries = [*pip, "--constraint", str(REQUIREMENTS), "torch"]
+        for command in (create, install, torch_libraries):
             if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
                 raise SystemExit(
                     f"`{shlex.join(command)}` failed. Fix that, or pass --peer-python with an interpreter that has "
